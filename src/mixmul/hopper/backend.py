@@ -14,7 +14,7 @@ from mixmul.hopper.experts import run as experts
 from mixmul.hopper.quantize import inverse_rope_quantize, quantize
 from mixmul.hopper.route import route
 from mixmul.hopper.variant import Config
-from mixmul.plan.backend import Built, Pairing
+from mixmul.plan.backend import Built, Launched, Pairing
 from mixmul.plan.problem import Device, Problem
 
 __all__ = ["configs", "experts", "inverse_rope_quantize", "quantize", "route"]
@@ -42,12 +42,12 @@ def build(problem: Problem, config: Config, device: Device, dtype: torch.dtype) 
 
 def gemm(
     x: Tensor | QTensor, w: QTensor, bias: Tensor | None, out: Tensor, input_format: str | None, fast_accumulate: bool
-) -> None:
-    product.run("gemm", x, w, bias, None, out, input_format, fast_accumulate, out.shape[0])
+) -> Launched:
+    return product.run("gemm", x, w, bias, None, out, input_format, fast_accumulate, out.shape[0])
 
 
-def bmm(x: Tensor | QTensor, w: QTensor, out: Tensor, input_format: str | None, fast_accumulate: bool) -> None:
-    product.run("bmm", x, w, None, None, out, input_format, fast_accumulate, out.shape[0])
+def bmm(x: Tensor | QTensor, w: QTensor, out: Tensor, input_format: str | None, fast_accumulate: bool) -> Launched:
+    return product.run("bmm", x, w, None, None, out, input_format, fast_accumulate, out.shape[0])
 
 
 def grouped_gemm(
@@ -58,5 +58,5 @@ def grouped_gemm(
     input_format: str | None,
     fast_accumulate: bool,
     expected_rows: int,
-) -> None:
-    product.run("grouped_gemm", x, w, None, counts, out, input_format, fast_accumulate, expected_rows)
+) -> Launched:
+    return product.run("grouped_gemm", x, w, None, counts, out, input_format, fast_accumulate, expected_rows)

@@ -28,7 +28,7 @@ from mixmul.hopper.fields import (
 )
 from mixmul.hopper.product import NO_ACTIVATION, Product, half_of
 from mixmul.hopper.variant import Config
-from mixmul.plan.backend import Built, Layer, Pairing
+from mixmul.plan.backend import Built, Launched, Layer, Pairing
 from mixmul.plan.choice import choose
 from mixmul.plan.problem import Device, Problem, describe
 from mixmul.reference import SwiGLU
@@ -98,7 +98,7 @@ def run(
     count: Tensor | None,
     expected_rows: int,
     out: Tensor,
-) -> None:
+) -> Launched:
     gate_up, down, format, fast = layer.gate_up, layer.down, layer.input_format, layer.fast_accumulate
     device = out.get_device()
     first, second, card = _problems(
@@ -108,21 +108,18 @@ def run(
     # Every copy that an odd argument needs is made here: no foreign launch may come between ours.
     tokens, scale = (x.data, fields.near(x.scale)) if isinstance(x, QTensor) else (x, None)
     tensors = (
-        fields.aligned(tokens, first.k, 16), scale, ids.contiguous(), fields.dense(weights),
-        None if expert_map is None else expert_map.contiguous(), count,
-        gate_up.data, gate_up.scale, layer.gate_up_bias, down.data, down.scale, layer.down_bias,
-        None if add is None else fields.dense(add), out,
+        gate_up.data, gate_up.scale, down.data, down.scale, layer.gate_up_bias, layer.down_bias,
+        fields.aligned(tokens, first.k, 16), scale, ids.contiguous(), fields.dense(weights), fields.dense(add),
+        None if expert_map is None else expert_map.contiguous(), count, out,
     )  # fmt: skip
     addresses, signature = fields.inspect(tensors)
-    size, launches = _planned(
+    plan = _planned(
         first, second, first_config, second_config, layer.pairing, layer.activation, device,
         *ids.shape, 0 if expert_map is None else expert_map.shape[0], signature,
-        (addresses[-2] | addresses[-1]) % 16 == 0,
+        (addresses[-4] | addresses[-1]) % 16 == 0,
     )  # fmt: skip
-    scratch = torch.empty(size, dtype=torch.uint8, device=out.device)
-    addresses.append(scratch.data_ptr())
-    for launch in launches:
-        launch(addresses)
+    plan.run(addresses, out.device)
+    return Launched(plan.run, addresses)
 
 
 @lru_cache(4096)
@@ -155,9 +152,9 @@ def _planned(
     map_size: int,
     signature: Signature,
     aligned: bool,
-) -> tuple[int, list[Launch]]:
-    """The bytes of scratch, whose address follows those of the tensors, and the launches."""
-    x, x_scale, ids, weights, expert_map, count, *held, add, out = fields.forms(signature)
+) -> runtime.Plan:
+    """`aligned` says that `add` and `out` start at multiples of 16 bytes."""
+    *held, x, x_scale, ids, weights, add, expert_map, count, out = fields.forms(signature)
     experts, hidden, inner, format, pairs = second.groups, second.n, second.k, first.input_format, tokens * top_k
     sorts, most_blocks = needs_sorting(tokens, top_k, experts), BLOCKS_PER_PROCESSOR * describe(device).processors
     blockwise = format is not None and FORMATS[format].block_k == 128
@@ -169,7 +166,7 @@ def _planned(
 
     def multiply(kernel: Product, problem: Problem, boxes: Boxes | bytes, inputs: Fields, *result: object) -> None:
         is_down = problem is second
-        data, scale, bias = held[3 * is_down :][:3]
+        data, scale, bias = held[2 * is_down], held[2 * is_down + 1], held[4 + is_down]
         n = hidden if is_down else inner
         # Blocks claim tiles as they go, which evens out their work. A short tile cannot hide the claim.
         next_tile = (
@@ -233,7 +230,7 @@ def _planned(
         base + at.rows, *routing, *fields.array(weights), *fields.array(add),
         out.data_ptr(), hidden, *out.strides, hidden, vectors,
     ))  # fmt: skip
-    return at.size, launches
+    return runtime.Plan(device, launches, at.size)
 
 
 def build(problem: Problem, config: Config, dtype: torch.dtype) -> list[Built]:

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from mixmul.hopper import runtime
+from mixmul.plan.backend import Addresses
 
 # `Type` in csrc/numbers.cuh.
 I32 = 7
@@ -58,22 +59,23 @@ class Form:
     index: int
     dtype: torch.dtype
     strides: tuple[int, ...]
+    offset: int = 0
 
     def data_ptr(self) -> Address:
-        return Address(self.index)
+        return Address(self.index, self.offset)
 
     def stride(self) -> tuple[int, ...]:
         return self.strides
 
 
-def inspect(tensors: Sequence[Tensor | None]) -> tuple[list[int], Signature]:
+def inspect(tensors: Sequence[Tensor | None]) -> tuple[Addresses, Signature]:
     """Their addresses, and their signature."""
     addresses: list[int] = []
     signature: list[Any] = []
     for t in tensors:
         addresses.append(0 if t is None else t.data_ptr())
         signature.append(None if t is None else (t.dtype, t.stride()))
-    return addresses, tuple(signature)
+    return tuple(addresses), tuple(signature)
 
 
 def forms(of: Signature) -> list[Any]:
@@ -105,13 +107,13 @@ class Launch:
             if isinstance(f, Boxes)
         ]
 
-    def __call__(self, addresses: Sequence[int]) -> None:
+    def ready(self, addresses: Addresses, stream: int) -> runtime.Ready:
         words = self._words[:]
         for place, index, offset in self._pointers:
             words[place] = addresses[index] + offset
         for span, index, offset, rest in self._maps:
             words[span] = runtime.tensor_map(addresses[index] + offset, *rest)
-        self._kernel.launch(self._device, self._blocks, words)
+        return self._kernel.ready(self._device, self._blocks, words, stream)
 
 
 def is_dense(vector: Form | None) -> bool:

@@ -24,7 +24,7 @@ from mixmul.hopper.fields import (
     Signature,
 )
 from mixmul.hopper.variant import Config, Family
-from mixmul.plan.backend import Built
+from mixmul.plan.backend import Built, Launched
 from mixmul.plan.choice import choose
 from mixmul.plan.problem import Device, Op, Problem, describe
 
@@ -50,7 +50,7 @@ class Product:
             128 * (config.warpgroups + config.loaders),
             variant.shared_bytes(family, config),
             self._cluster,
-            variant.mma_functions(family, config, source),
+            variant.mma_of_product(family, config, source),
         )
 
     def built(self) -> Built:
@@ -116,26 +116,27 @@ def run(
     input_format: str | None,
     fast_accumulate: bool,
     expected_rows: int,
-) -> None:
+) -> Launched:
     """x is [M, K], or [M, G, K] for "bmm"; `out` likewise."""
     device = out.get_device()
     problem, card = _problem(op, w.format, input_format, w.layout, expected_rows, w.shape, fast_accumulate, device)
     config = choose("hopper", configs, problem, card)
-    if not isinstance(x, QTensor) and input_format is not None and not fuses(problem, config):
-        x = quantize.quantize(x, input_format)
     tokens, scale = (x.data, x.scale) if isinstance(x, QTensor) else (x, None)
-    tensors, m = (tokens, scale, w.data, w.scale, bias, counts, out), x.shape[0]
-    addresses, signature = fields.inspect(tensors)
-    launch = _planned(problem, config, device, m, signature, addresses[6] % 16 == 0, addresses[1] % 16 == 0)
-    if launch is None or (addresses[0] | addresses[2]) % 16:
-        data = fields.aligned(w.data, w.data.shape[-1])
+    extra, m = bias if counts is None else counts, x.shape[0]
+    addresses, signature = fields.inspect((w.data, w.scale, tokens, scale, extra, out))
+    plan = _planned(problem, config, device, m, signature, addresses[5] % 16 == 0, addresses[3] % 16 == 0)
+    if plan is None or (addresses[0] | addresses[2]) % 16:
+        if scale is None and input_format is not None and not fuses(problem, config):
+            x = quantize.quantize(tokens, input_format)
+            tokens, scale = x.data, x.scale
         tensors = (
-            *(fields.aligned(tokens, problem.k, 16), fields.near(scale), data, fields.near(w.scale)),
-            *(fields.dense(bias), fields.dense(counts), out),
+            *(fields.aligned(w.data, w.data.shape[-1]), fields.near(w.scale)),
+            *(fields.aligned(tokens, problem.k, 16), fields.near(scale), fields.dense(extra), out),
         )
         addresses, signature = fields.inspect(tensors)
-        launch = _plan(problem, config, device, m, signature, addresses[6] % 16 == 0, addresses[1] % 16 == 0)
-    launch(addresses)
+        plan = _plan(problem, config, device, m, signature, addresses[5] % 16 == 0, addresses[3] % 16 == 0)
+    plan.run(addresses, out.device)
+    return Launched(plan.run, addresses)
 
 
 @lru_cache(4096)
@@ -156,11 +157,12 @@ def _problem(
 @lru_cache(4096)
 def _planned(
     problem: Problem, config: Config, device: int, m: int, signature: Signature, out_aligned: bool, scales_aligned: bool
-) -> Launch | None:
-    """The launch, unless a tensor lies so that it must be copied first."""
-    x, x_scale, w, w_scale, bias, counts, _ = fields.forms(signature)
+) -> runtime.Plan | None:
+    """The plan, unless a tensor lies so that it must be copied first."""
+    w, w_scale, x, x_scale, extra, _ = fields.forms(signature)
     rows = problem.k % 16 == 0 and all(fields.rows_are_aligned(t.strides, t.dtype) for t in (x, w))
-    if rows and all(map(fields.is_near, (x_scale, w_scale))) and all(map(fields.is_dense, (bias, counts))):
+    near = all(map(fields.is_near, (x_scale, w_scale))) and m * problem.groups < 1 << 30  # as `_quantizing` makes them
+    if rows and near and fields.is_dense(extra):
         return _plan(problem, config, device, m, signature, out_aligned, scales_aligned)
     return None
 
@@ -168,8 +170,13 @@ def _planned(
 @lru_cache(4096)
 def _plan(
     problem: Problem, config: Config, device: int, m: int, signature: Signature, out_aligned: bool, scales_aligned: bool
-) -> Launch:
-    x, x_scale, w, w_scale, bias, counts, out = fields.forms(signature)
+) -> runtime.Plan:
+    w, w_scale, x, x_scale, extra, out = fields.forms(signature)
+    bias, counts = (None, extra) if problem.op == "grouped_gemm" else (extra, None)
+    launches, scratch = [], 0
+    if x_scale is None and problem.input_format is not None and not fuses(problem, config):
+        first, x, x_scale, scratch = _quantizing(problem, problem.input_format, device, m, x, len(signature))
+        launches.append(first)
     groups, n, k, size = problem.groups, problem.n, problem.k, x.dtype.itemsize
     staged = out.dtype.itemsize == 2 and n % 8 == 0 and out_aligned and fields.rows_are_aligned(out.strides, out.dtype)
     scales = token_scales(problem, x_scale)
@@ -189,13 +196,33 @@ def _plan(
         strides = 2 * out.strides[0], 2 * out.strides[-2]
         maps[2] = Boxes(out.data_ptr(), 2, (n, m, groups), strides, (64, variant.out_box_rows(config)))
     chunks = most_chunks(m, groups, config) if counts else groups * -(-m // (config.tokens * config.multicast))
-    return product.launch(
+    launches.append(product.launch(
         device, chunks, n, *maps,
         w.data_ptr(), *weight_scales(problem, w_scale), *fields.array(bias), groups, n, k, 0,
         x.data_ptr(), x_group, x_row, *scales,
         *fields.array(counts), *NO_ROUTING, 0, 0, m, 0,
         out.data_ptr(), out.strides[-2], out.strides[0], out.strides[-1], *NO_ACTIVATION,
+    ))  # fmt: skip
+    return runtime.Plan(device, launches, scratch)
+
+
+def _quantizing(
+    problem: Problem, format: str, device: int, m: int, x: Form, index: int
+) -> tuple[Launch, Form, Form, int]:
+    """The launch that quantises x into the scratch at `index`, the data and scales that it makes, and their bytes."""
+    spec, k, size = FORMATS[format], problem.k, x.dtype.itemsize
+    groups, middle = (problem.groups, 1) if problem.op == "bmm" else (1, 0)
+    lines, steps = m * groups, -(-k // (spec.block_k or k))
+    step = lines if spec.block_k else 1  # A product reads one step's scales of many tokens at once.
+    data = Form(index, spec.data_dtype, (groups * k, *[k] * middle, 1))
+    scale = Form(index, spec.scale_dtype, (groups, *[1] * middle, step), -(-lines * k // 256) * 256)
+    launch = Launch(
+        quantize.kernel(format, x.dtype), device, min(quantize.blocks_for(format, lines, k), quantize.MOST_BLOCKS),
+        x.data_ptr(), x.strides[1] * size if middle else k * size, x.strides[0] * size,
+        data.data_ptr(), k, groups * k, scale.data_ptr(), 1, groups, step,
+        groups, m, k, 1, *quantize.NO_ROTATION, *quantize.NO_SORT,
     )  # fmt: skip
+    return launch, data, scale, scale.offset + lines * steps * spec.scale_dtype.itemsize
 
 
 def most_chunks(rows: int, groups: int, config: Config) -> int:

@@ -6,16 +6,22 @@ import ctypes
 import struct
 import threading
 from array import array
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property, lru_cache
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from cuda.bindings import driver
 
 from mixmul.hopper import compiler
-from mixmul.plan.backend import Built
+from mixmul.plan.backend import Addresses, Built
+
+if TYPE_CHECKING:
+    from mixmul.hopper.fields import Launch
+
+# The driver's config, function and list of arguments, and the words that the list points into.
+Ready = tuple[Any, Any, int, object]
 
 _kernels: dict[tuple[str, str], Kernel] = {}
 _bounded = False
@@ -57,18 +63,16 @@ class Kernel:
         return Built(self.name, instruction, binary.registers, binary.spills, self.shared)
 
     def pack(self, fields: Sequence[Any]) -> array[int]:
-        """Its `Args` in words of eight bytes, and one more for `launch` to use."""
+        """Its `Args` in words of eight bytes, and one more for `ready` to use."""
         return array("Q", self._args.pack(*fields) + bytes(8))
 
     def launch(self, device: int, blocks: int, words: array[int]) -> None:
-        """It may start before the previous kernel ends: every kernel calls `await_previous_kernel` itself."""
+        _start(device, [self.ready(device, blocks, words, torch._C._cuda_getCurrentRawStream(device))])
+
+    def ready(self, device: int, blocks: int, words: array[int], stream: int) -> Ready:
         function = self._functions.get((device, _bounded)) or self._load(device)
-        config = _config(blocks, self.threads, self.shared, torch._C._cuda_getCurrentRawStream(device))
         words[-1] = first = words.buffer_info()[0]  # The driver takes a list of pointers to the arguments.
-        (failed,) = driver.cuLaunchKernelEx(config, function, first + self._args.size, 0)
-        if failed:  # as it does in a thread that has not used the GPU yet
-            _bind(device)
-            _checked(driver.cuLaunchKernelEx(config, function, first + self._args.size, 0))
+        return _config(blocks, self.threads, self.shared, stream), function, first + self._args.size, words
 
     @cached_property
     def clusters(self) -> int:
@@ -98,6 +102,33 @@ class Kernel:
             )
             self._functions[device, _bounded] = function
         return self._functions[device, _bounded]
+
+
+class Plan:
+    """The launches of a call, in order. If they need bytes of `scratch`, its address follows those of the tensors."""
+
+    def __init__(self, device: int, launches: Sequence[Launch], scratch: int = 0) -> None:
+        self.device, self.launches, self.scratch = device, launches, scratch
+
+    def run(self, addresses: Addresses, device: torch.device) -> None:
+        if self.scratch:
+            scratch = torch.empty(self.scratch, dtype=torch.uint8, device=device)
+            addresses += (scratch.data_ptr(),)
+        _start(self.device, _filled(self, addresses, torch._C._cuda_getCurrentRawStream(self.device), _bounded))
+
+
+@lru_cache(4096)
+def _filled(plan: Plan, addresses: Addresses, stream: int, bounded: bool) -> list[Ready]:
+    """Torch's allocator hands a loop the same few addresses. Nothing writes to the result, so threads can share it."""
+    return [launch.ready(addresses, stream) for launch in plan.launches]
+
+
+def _start(device: int, launches: Iterable[Ready]) -> None:
+    """Each may start before the previous kernel ends: every kernel calls `await_previous_kernel` itself."""
+    for config, function, arguments, _ in launches:
+        if driver.cuLaunchKernelEx(config, function, arguments, 0)[0]:  # as in a thread that has not used the GPU yet
+            _bind(device)
+            _checked(driver.cuLaunchKernelEx(config, function, arguments, 0))
 
 
 def kernel(

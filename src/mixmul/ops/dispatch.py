@@ -22,6 +22,7 @@ from mixmul.plan.problem import Device, describe
 _MODULES = {"hopper": "mixmul.hopper.backend", "triton": "mixmul.triton.backend", "torch": "mixmul.ops.torch_backend"}
 _HOST, _CPU = torch.device("cpu"), Device("cpu", "cpu", 1)
 _forced: ContextVar[str | None] = ContextVar("backend", default=None)
+forced_backend = _forced.get
 T = TypeVar("T")
 
 

@@ -11,8 +11,8 @@ from torch.compiler import is_compiling
 
 from mixmul import reference
 from mixmul.formats import QTensor
-from mixmul.ops import checks, dispatch, gradients, operands, overlap
-from mixmul.plan.backend import Layer, Pairing
+from mixmul.ops import checks, dispatch, gradients, operands, overlap, repeats
+from mixmul.plan.backend import Launched, Layer, Pairing
 
 
 def route(
@@ -109,9 +109,17 @@ def experts(
     out: Tensor | None = None,
 ) -> Tensor:
     """The call of `nn.Experts`, which has checked `layer` and documents the rest."""
-    gate_up = layer.gate_up
+    gate_up, down, gate_up_bias, down_bias, pairing, act, input_format, fast = layer
+    given = ids, weights, add, expert_map, count, out
+    options = pairing, act.alpha, act.limit, act.up_offset, input_format, fast, expected_rows, type(expected_rows)
+    repeat, key, addresses = repeats.find(x, (gate_up, down), (gate_up_bias, down_bias), given, options)
+    if repeat is not None:
+        if out is not None:
+            _claim(layer, x, *given[:-1], out)
+        return repeat.run(addresses, out)
+
     device, hidden = gate_up.data.device, gate_up.shape[2]
-    shape, _ = checks.activations(x, gate_up.format, layer.input_format, device, "gate_up")
+    shape, _ = checks.activations(x, gate_up.format, input_format, device, "gate_up")
     if len(shape) != 2 or shape[1] != hidden:
         raise checks.misshapen("x", shape, f"[T, {hidden}] for gate_up of shape {list(gate_up.shape)}")
     checks.tensor("ids", ids, checks.INTEGERS, None, device, "gate_up")
@@ -139,25 +147,37 @@ def experts(
         arguments = layer, x, ids, weights, add, expert_map, count, expected_rows
         return gradients.refused(lambda: experts(*arguments), out, x, weights, add)
     if is_compiling():
-        down, act = layer.down, layer.activation
         result = _traced_experts(
             *operands.split(x),
             *(dtype, down.shape, ids, weights, add, expert_map, count, expected_rows),
-            *([gate_up.data, gate_up.scale, down.data, down.scale], layer.gate_up_bias, layer.down_bias),
-            *(gate_up.format, gate_up.layout, down.layout, layer.pairing == "interleaved"),
-            *(act.alpha, act.limit, act.up_offset, layer.input_format, layer.fast_accumulate),
+            *([gate_up.data, gate_up.scale, down.data, down.scale], gate_up_bias, down_bias),
+            *(gate_up.format, gate_up.layout, down.layout, pairing == "interleaved"),
+            *(act.alpha, act.limit, act.up_offset, input_format, fast),
         )
         return result if out is None else out.copy_(result)
     if out is None:
         out = torch.empty(*shape, dtype=dtype, device=device)
     else:
-        overlap.claim(out, x=x, ids=ids, weights=weights, add=add, expert_map=expert_map, count=count, **_held(layer))
-    _experts(layer, x, ids, weights, add, expert_map, count, expected_rows, out, device)
+        _claim(layer, x, *given[:-1], out)
+    if done := _experts(layer, x, ids, weights, add, expert_map, count, expected_rows, out, device):
+        repeats.remember(key, addresses, *done, out)
     return out
 
 
-def _held(layer: Layer) -> dict[str, Tensor | QTensor | None]:
-    return dict(gate_up=layer.gate_up, down=layer.down, gate_up_bias=layer.gate_up_bias, down_bias=layer.down_bias)
+def _claim(
+    layer: Layer,
+    x: Tensor | QTensor,
+    ids: Tensor,
+    weights: Tensor,
+    add: Tensor | None,
+    expert_map: Tensor | None,
+    count: Tensor | None,
+    out: Tensor,
+) -> None:
+    overlap.claim(
+        out, x=x, ids=ids, weights=weights, add=add, expert_map=expert_map, count=count,
+        gate_up=layer.gate_up, down=layer.down, gate_up_bias=layer.gate_up_bias, down_bias=layer.down_bias,
+    )  # fmt: skip
 
 
 def _experts(
@@ -171,19 +191,20 @@ def _experts(
     expected_rows: int | None,
     out: Tensor,
     device: torch.device,
-) -> None:
+) -> tuple[dispatch.Target, Launched] | None:
     if out.is_meta:
-        return
+        return None
     pairs, local = ids.numel(), layer.down.shape[0]
     known = local if expert_map is None else expert_map.numel()
     if pairs == 0 or known == 0 or 0 in layer.down.shape:
         out.copy_(_without_products(layer, ids, weights, add, expert_map, count))
-        return
+        return None
     guess = pairs * local // known if expected_rows is None else expected_rows
     guess = max(min(guess, pairs, out.shape[0] * local), 1)  # which keeps it within what `warmup` builds
     target = dispatch.layer_target(device, layer.gate_up, layer.down, layer.input_format, layer.pairing)
     x = operands.narrowed(x, layer.input_format)
-    target.call(target.backend.experts, layer, x, ids, weights, add, expert_map, count, guess, out)
+    launched = target.call(target.backend.experts, layer, x, ids, weights, add, expert_map, count, guess, out)
+    return None if launched is None else (target, launched)
 
 
 def _without_products(

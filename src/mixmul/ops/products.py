@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
 from mixmul.formats import QTensor
-from mixmul.ops import checks, dispatch, gradients, operands, overlap
+from mixmul.ops import checks, dispatch, gradients, operands, overlap, repeats
+from mixmul.plan.backend import Launched
 from mixmul.plan.problem import Op
 
 
@@ -28,14 +30,7 @@ def gemm(
     A float x is quantised to `input_format`; a QTensor is used as it is. The result has out's dtype, or `out_dtype`,
     or a float x's, else bfloat16. `fast_accumulate` lets FP8 sums stay in the tensor core's short accumulator.
     """
-    x, shape, input_format, device = _operands(x, w, 2, input_format, fast_accumulate)
-    n, k = w.shape
-    if not shape or shape[-1] != k:
-        raise checks.misshapen("x", shape, f"[..., {k}] for w of shape {list(w.shape)}")
-    if bias is not None:
-        checks.tensor("bias", bias, checks.ANY_FLOAT, (n,), device, "w")
-    result = (shape[0], n) if len(shape) == 2 else (*shape[:-1], n)
-    return _product("gemm", x, w, bias, result, device, out, out_dtype, input_format, fast_accumulate, 0)
+    return _product("gemm", x, w, bias, out, out_dtype, input_format, fast_accumulate, None)
 
 
 def bmm(
@@ -48,11 +43,7 @@ def bmm(
     fast_accumulate: bool = False,
 ) -> Tensor:
     """For each group g, x[:, g] of [M, G, K] times the transpose of w[g] of [G, N, K]: [M, G, N]. Options as `gemm`."""
-    x, shape, input_format, device = _operands(x, w, 3, input_format, fast_accumulate)
-    groups, n, k = w.shape
-    if len(shape) != 3 or shape[1] != groups or shape[2] != k:
-        raise checks.misshapen("x", shape, f"[M, {groups}, {k}] for w of shape {list(w.shape)}")
-    return _product("bmm", x, w, None, (shape[0], groups, n), device, out, out_dtype, input_format, fast_accumulate, 0)
+    return _product("bmm", x, w, None, out, out_dtype, input_format, fast_accumulate, None)
 
 
 def grouped_gemm(
@@ -71,16 +62,7 @@ def grouped_gemm(
     `counts` stays on the device. The result's rows past their sum are unspecified. `expected_rows` is a guess at that
     sum, which only chooses the config. Other options as `gemm`.
     """
-    x, shape, input_format, device = _operands(x, w, 3, input_format, fast_accumulate)
-    groups, n, k = w.shape
-    if len(shape) != 2 or shape[1] != k:
-        raise checks.misshapen("x", shape, f"[R, {k}] for w of shape {list(w.shape)}")
-    checks.tensor("counts", counts, checks.INTEGERS, (groups,), device, "w")
-    if expected_rows is not None:
-        checks.integer("expected_rows", expected_rows, 0)
-    guess = shape[0] if expected_rows is None else expected_rows
-    result = (shape[0], n)
-    return _product("grouped_gemm", x, w, counts, result, device, out, out_dtype, input_format, fast_accumulate, guess)
+    return _product("grouped_gemm", x, w, counts, out, out_dtype, input_format, fast_accumulate, expected_rows)
 
 
 def _operands(
@@ -99,24 +81,54 @@ def _operands(
     return x, shape, input_format, device
 
 
+def _result_shape(op: Op, shape: tuple[int, ...], w: QTensor, extra: Any, device: torch.device) -> tuple[int, ...]:
+    """The checks in which the products differ. `shape` is that of x."""
+    *groups, n, k = w.shape
+    if op == "gemm":
+        if not shape or shape[-1] != k:
+            raise checks.misshapen("x", shape, f"[..., {k}] for w of shape {list(w.shape)}")
+        if extra is not None:
+            checks.tensor("bias", extra, checks.ANY_FLOAT, (n,), device, "w")
+    elif op == "bmm":
+        if len(shape) != 3 or shape[1] != groups[0] or shape[2] != k:
+            raise checks.misshapen("x", shape, f"[M, {groups[0]}, {k}] for w of shape {list(w.shape)}")
+        return shape[0], groups[0], n
+    else:
+        if len(shape) != 2 or shape[1] != k:
+            raise checks.misshapen("x", shape, f"[R, {k}] for w of shape {list(w.shape)}")
+        checks.tensor("counts", extra, checks.INTEGERS, (groups[0],), device, "w")
+    return (shape[0], n) if len(shape) == 2 else (*shape[:-1], n)
+
+
 def _product(
     op: Op,
     x: Tensor | QTensor,
     w: QTensor,
     extra: Tensor | None,  # gemm's bias, or grouped_gemm's counts
-    shape: tuple[int, ...],
-    device: torch.device,
     out: Tensor | None,
     out_dtype: torch.dtype | None,
     input_format: str | None,
     fast: bool,
-    expected_rows: int,
+    expected_rows: int | None,
 ) -> Tensor:
+    options = op, out_dtype, input_format, fast, type(fast), expected_rows, type(expected_rows)  # 1 equals True
+    repeat, key, addresses = repeats.find(x, (w,), (), (extra, out), options)
+    if repeat is not None:
+        if out is not None:
+            overlap.claim(out, x=x, w=w, **{"bias" if op == "gemm" else "counts": extra})
+        return repeat.run(addresses, out)
+
+    x, shape, input_format, device = _operands(x, w, 2 if op == "gemm" else 3, input_format, fast)
+    shape = _result_shape(op, shape, w, extra, device)
+    if expected_rows is not None:
+        checks.integer("expected_rows", expected_rows, 0)
+    else:
+        expected_rows = shape[0] if op == "grouped_gemm" else 0
     if out is not None:
         checks.tensor("out", out, checks.FLOATS, shape, device, "w")
     dtype = checks.result_dtype(x, out, out_dtype)
     if gradients.wanted(x, extra, out):
-        arguments = op, x, w, extra, shape, device, None, dtype, input_format, fast, expected_rows
+        arguments = op, x, w, extra, None, dtype, input_format, fast, expected_rows
         return gradients.refused(lambda: _product(*arguments), out, x, extra)
     if is_compiling():
         weight = w.data, w.scale, w.format, w.shape, w.layout
@@ -126,7 +138,8 @@ def _product(
         out = torch.empty(*shape, dtype=dtype, device=device)
     else:
         overlap.claim(out, x=x, w=w, **{"bias" if op == "gemm" else "counts": extra})
-    _launch(op, x, w, extra, out, shape, device, input_format, fast, expected_rows)
+    if done := _launch(op, x, w, extra, out, shape, device, input_format, fast, expected_rows):
+        repeats.remember(key, addresses, *done, out)
     return out
 
 
@@ -141,28 +154,30 @@ def _launch(
     input_format: str | None,
     fast: bool,
     expected_rows: int,
-) -> None:
+) -> tuple[dispatch.Target, Launched] | None:
     if 0 in shape or out.is_meta:
-        return
+        return None
     if 0 in w.shape:
         out[...] = extra if op == "gemm" and extra is not None else 0
-        return
+        return None
     target = dispatch.product_target(device, w, input_format)
     if input_format is None:
         x = operands.narrowed(x, input_format)
     if op == "bmm":
-        target.call(target.backend.bmm, x, w, out, input_format, fast)
+        launched = target.call(target.backend.bmm, x, w, out, input_format, fast)
     elif op == "grouped_gemm":
         guess = max(min(expected_rows, shape[0]), 1)
-        target.call(target.backend.grouped_gemm, x, w, extra, out, input_format, fast, guess)
+        launched = target.call(target.backend.grouped_gemm, x, w, extra, out, input_format, fast, guess)
     elif len(shape) == 2:
-        target.call(target.backend.gemm, x, w, extra, out, input_format, fast)
+        launched = target.call(target.backend.gemm, x, w, extra, out, input_format, fast)
     else:
         rows = math.prod(shape[:-1])
         flat = out.reshape(rows, shape[-1])
-        target.call(target.backend.gemm, operands.as_rows(x, rows, w.shape[1]), w, extra, flat, input_format, fast)
+        x = operands.as_rows(x, rows, w.shape[1])
+        launched = target.call(target.backend.gemm, x, w, extra, flat, input_format, fast)
         if flat.data_ptr() != out.data_ptr():  # the strides of out allow no view
             out.copy_(flat.view(shape))
+    return None if launched is None else (target, launched)
 
 
 @torch.library.custom_op("mixmul::product", mutates_args=())

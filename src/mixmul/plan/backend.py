@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
 
 if TYPE_CHECKING:
+    import torch
     from torch import Tensor, dtype
 
     from mixmul.formats import QTensor
@@ -15,6 +17,7 @@ if TYPE_CHECKING:
 Config = Any
 # How the rows of a gate_up weight are ordered: gate rows first, or even gate and odd up.
 Pairing = Literal["halves", "interleaved"]
+Addresses = tuple[int, ...]
 
 
 class Built(NamedTuple):
@@ -38,6 +41,19 @@ class Layer(NamedTuple):
     activation: SwiGLU
     input_format: str | None
     fast_accumulate: bool
+
+
+class Launched(NamedTuple):
+    """What a product or a layer may return, so that `ops` can repeat it on other tensors.
+
+    The addresses are those that its kernels were given, 0 for what is absent: each weight's data and scale, a layer's
+    two biases, x's data and scale, the other tensors in the order of the arguments, and `out`. `again` takes those of
+    tensors with the same types, shapes, strides and addresses modulo 16, and their device, which is current. It may
+    not rely on the alignment of a weight's scale or of a layer's bias.
+    """
+
+    again: Callable[[Addresses, torch.device], None]
+    addresses: Addresses
 
 
 class Backend(Protocol):
@@ -91,11 +107,11 @@ class Backend(Protocol):
         out: Tensor,
         input_format: str | None,
         fast_accumulate: bool,
-    ) -> None: ...
+    ) -> Launched | None: ...
 
     def bmm(
         self, x: Tensor | QTensor, w: QTensor, out: Tensor, input_format: str | None, fast_accumulate: bool
-    ) -> None: ...
+    ) -> Launched | None: ...
 
     def grouped_gemm(
         self,
@@ -106,7 +122,7 @@ class Backend(Protocol):
         input_format: str | None,
         fast_accumulate: bool,
         expected_rows: int,
-    ) -> None: ...
+    ) -> Launched | None: ...
 
     def experts(
         self,
@@ -119,4 +135,4 @@ class Backend(Protocol):
         count: Tensor | None,
         expected_rows: int,
         out: Tensor,
-    ) -> None: ...
+    ) -> Launched | None: ...

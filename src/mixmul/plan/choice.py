@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import os
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cache
 from pathlib import Path
-from typing import NamedTuple, get_args
+from typing import Any, NamedTuple, get_args
 
 from mixmul.plan import files, tables
 from mixmul.plan.backend import Config
@@ -18,9 +18,13 @@ from mixmul.plan.problem import Device, Op, Problem, bucket
 Configs = Callable[[Problem, Device], list[Config]]
 
 _forced: ContextVar[Mapping[str, Config] | None] = ContextVar("forced", default=None)
+overrides = _forced.get
 # Keyed by the exact row count, so that a repeated question is one look-up. Emptied when it grows past _REMEMBERED.
 _answers: dict[tuple[str, Configs, Problem, str], Config] = {}
 _REMEMBERED = 1 << 16
+# Calls that `ops` repeats without asking again. They rest on the answers, so they are forgotten with them.
+repeats: dict[Hashable, Any] = {}
+_REPEATED = 1 << 12
 _asked: set[Problem] = set()
 _warned: set[Path] = set()
 
@@ -31,18 +35,29 @@ class Choice(NamedTuple):
 
 
 def choose(backend: str, configs: Configs, problem: Problem, device: Device) -> Config:
-    """The config for a call. Backends ask on every call, so a repeated question costs under a microsecond."""
-    overrides = _forced.get()
-    if overrides and problem.op in overrides:
-        return overrides[problem.op]
+    """The config for a call. A backend may ask on every call, so a repeated question is one look-up."""
+    given = overrides()
+    if given and problem.op in given:
+        return given[problem.op]
     key = backend, configs, problem, device.name
     config = _answers.get(key)
     if config is None:
         if len(_answers) >= _REMEMBERED:
-            _answers.clear()
+            _forget()
         _asked.add(problem := problem._replace(m=bucket(problem.m)))
         config = _answers[key] = explain(backend, configs, problem, device).config
     return config
+
+
+def keep(key: Hashable, repeat: object) -> None:
+    if len(repeats) >= _REPEATED:
+        repeats.clear()
+    repeats[key] = repeat
+
+
+def _forget() -> None:
+    _answers.clear()
+    repeats.clear()
 
 
 @cache
@@ -75,14 +90,14 @@ def reload() -> None:
     """Forgets every choice, so that the tables are read again."""
     _tables.cache_clear()
     explain.cache_clear()
-    _answers.clear()
+    _forget()
     _warned.clear()
 
 
 def recent() -> dict[str, Config]:
     """The config that each op last got, among the calls since this was last asked."""
     chosen: dict[str, Config] = {problem.op: config for (_, _, problem, _), config in _answers.items()}
-    _answers.clear()
+    _forget()
     return chosen
 
 

@@ -1,0 +1,94 @@
+"""A call that is like an earlier one skips its checks, its choice of config and its planning.
+
+Two calls are alike if they have the same key, which holds all that those depend on: the options, and each tensor's
+type, shape, strides, device and alignment. Only a call that passed its checks is remembered, and no tensor is kept.
+Even a module's weights are looked at each time, because nothing tells it when their `.data` is swapped.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.compiler import is_compiling
+
+from mixmul.formats import QTensor
+from mixmul.ops import dispatch
+from mixmul.plan import choice
+from mixmul.plan.backend import Addresses, Launched
+
+Key = tuple[Any, ...]
+_ORDINARY = Tensor, torch.nn.Parameter
+_UNKNOWN = None, None, ()
+
+
+class Repeat(NamedTuple):
+    """What is left to do of a call."""
+
+    target: dispatch.Target
+    launch: Callable[[Addresses, torch.device], None]
+    shape: tuple[int, ...]  # of the result
+    dtype: torch.dtype
+    device: torch.device
+
+    def run(self, addresses: Addresses, out: Tensor | None) -> Tensor:
+        target, launch, shape, dtype, device = self
+        if out is None:
+            out = torch.empty(*shape, dtype=dtype, device=device)
+            addresses = (*addresses[:-1], out.data_ptr())
+        target.call(launch, addresses, device)
+        return out
+
+
+def find(
+    x: Tensor | QTensor,
+    weights: tuple[QTensor, ...],
+    biases: tuple[Tensor | None, ...],
+    others: tuple[Tensor | None, ...],
+    options: tuple[object, ...],
+) -> tuple[Repeat | None, Key | None, Addresses]:
+    """A call's repeat if there is one, its key if it can have one, and its addresses as `Launched` orders them.
+
+    The arguments may be anything: what is wrong with them is left to the checks. `biases` are a module's, which has
+    checked them, and `others` ends with `out`.
+    """
+    if is_compiling() or choice.overrides():
+        return _UNKNOWN
+    key: list[object] = [options, dispatch.forced_backend(), torch.is_grad_enabled()]
+    addresses = []
+    try:
+        for w in weights:
+            if not isinstance(w, QTensor) or type(data := w.data) not in _ORDINARY:
+                return _UNKNOWN
+            address, scale = data.data_ptr(), w.scale
+            addresses += address, scale.data_ptr()
+            key += w.format, w.layout, w.shape, data.device, data.stride(), address & 15, scale.stride()
+        for t in biases:
+            addresses.append(0 if t is None else t.data_ptr())
+            key.append(None if t is None else t.dtype)
+        if isinstance(x, QTensor):
+            key += x.format, x.layout, x.shape
+            others = x.data, x.scale, *others
+        else:
+            others = x, None, *others
+        for t in others:
+            if t is None:
+                addresses.append(0)
+                key.append(None)
+            elif type(t) in _ORDINARY:
+                addresses.append(address := t.data_ptr())
+                key += t.dtype, t.stride(), address & 15, t.shape, t.device, t.requires_grad
+            else:
+                return _UNKNOWN
+        whole = tuple(key)
+        return choice.repeats.get(whole), whole, tuple(addresses)
+    except (TypeError, RuntimeError):  # an option that cannot be hashed, or a tensor without strides or memory
+        return _UNKNOWN
+
+
+def remember(key: Key | None, addresses: Addresses, target: dispatch.Target, launched: Launched, out: Tensor) -> None:
+    """Unless an argument was copied on the way, which shows in its address: the launches alone would not do then."""
+    if key is not None and launched.addresses == (*addresses[:-1], out.data_ptr()):
+        choice.keep(key, Repeat(target, launched.again, tuple(out.shape), out.dtype, out.device))
