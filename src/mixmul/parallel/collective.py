@@ -41,7 +41,8 @@ class RollCall:
         finally:
             # A rank that went on and closed would break a slower one's connecting. If that failed, this names who left.
             meet("connected")
-        self._pending: list[tuple[int, Any]] = []
+        self._receives: list[tuple[int, Any]] = []
+        self._sends: list[tuple[int, Any]] = []
 
     def accept(self, name: str, device: torch.device) -> None:
         if device.type not in self._devices:
@@ -58,15 +59,13 @@ class RollCall:
         self._post(REFUSE, 0, [0] * self.ranks, 0)
 
     def close(self) -> None:
-        self._pending, self._wires = [], None  # The peers see the connections close.
+        self._receives, self._sends, self._wires = [], [], None  # The peers see the connections close.
 
     def call(self, step: int, agreed: int, counts: list[int] | None = None, tokens: int = 0) -> tuple[list[int], int]:
         """Tells rank r `counts[r]`. Returns what each rank told this one, and the sum of their `tokens`."""
         heard = self._post(step, agreed, counts or [0] * self.ranks, tokens)
-        self._await(self.timeout)
+        self._await(heard, self.timeout)
         steps, notes, told, sizes = heard.T.tolist()
-        if refusing := [rank for rank, other in enumerate(steps) if other == REFUSE]:
-            raise PeerError(Fault.REFUSED, refusing, self.timeout)
         if others := [rank for rank in range(self.ranks) if (steps[rank], notes[rank]) != (step, agreed)]:
             raise PeerError(Fault.DIFFERENT, others, self.timeout)
         return told, sum(sizes)
@@ -81,8 +80,7 @@ class RollCall:
         try:
             start().wait(timedelta(seconds=self.timeout))
         except RuntimeError:
-            self._post(RECOVER, 0, [0] * self.ranks, 0)
-            self._await(min(self.timeout, RECOVERY_SECONDS))
+            self._await(self._post(RECOVER, 0, [0] * self.ranks, 0), min(self.timeout, RECOVERY_SECONDS))
             raise  # All ranks are there, so the backend's own error says the most.
 
     def _post(self, step: int, agreed: int, counts: list[int], tokens: int) -> Tensor:
@@ -91,24 +89,25 @@ class RollCall:
         for peer in range(self.ranks):
             if peer != self.rank:
                 try:
-                    self._pending.append((peer, self._wires.recv([heard[peer]], peer, 0)))
-                    self._pending.append((peer, self._wires.send([told[peer]], peer, 0)))
+                    self._receives.append((peer, self._wires.recv([heard[peer]], peer, 0)))
+                    self._sends.append((peer, self._wires.send([told[peer]], peer, 0)))
                 except RuntimeError:
-                    self._pending.append((peer, None))
+                    self._receives.append((peer, None))
         return heard
 
-    def _await(self, seconds: float) -> None:
-        pending, self._pending = self._pending, []
-        deadline, missing = time.monotonic() + seconds, set()
-        for peer, work in pending:
-            try:
-                # At least a few milliseconds, because gloo reads zero as the default timeout.
-                if work is None or not work.wait(timedelta(seconds=max(deadline - time.monotonic(), 0) + 0.005)):
-                    missing.add(peer)
-            except RuntimeError:
-                missing.add(peer)
+    def _await(self, heard: Tensor, seconds: float) -> None:
+        """Raises if a rank is missing, or has refused."""
+        receives, sends, self._receives, self._sends = self._receives, self._sends, [], []
+        deadline = time.monotonic() + seconds
+        missing = {peer for peer, work in receives if not _ends(work, deadline)}
+        refusing = [rank for rank, step in enumerate(heard[:, 0].tolist()) if step == REFUSE]
+        # gloo may never end a send whose connection closes under it, and a rank that refuses may close at any moment.
+        excused = {*missing, *refusing}
+        missing |= {peer for peer, work in sends if peer not in excused and not _ends(work, deadline)}
         if missing:
             raise PeerError(Fault.LATE if time.monotonic() >= deadline else Fault.LEFT, sorted(missing), self.timeout)
+        if refusing:
+            raise PeerError(Fault.REFUSED, refusing, self.timeout)
 
 
 class CollectiveExperts:
@@ -183,6 +182,15 @@ class CollectiveSum:
             link.finish(lambda: dist.all_gather(list(shares), total.to(out.dtype), link.group, True))
             out.view(-1).copy_(shares.view(-1)[:size])
         return out
+
+
+def _ends(work: Any, deadline: float) -> bool:
+    # At least a few milliseconds, because gloo reads zero as the default timeout.
+    patience = timedelta(seconds=max(deadline - time.monotonic(), 0) + 0.005)
+    try:
+        return work is not None and work.wait(patience)
+    except RuntimeError:
+        return False
 
 
 def _bytes(rows: Tensor) -> Tensor:
