@@ -41,7 +41,8 @@ def compare(device: torch.device) -> float:
         difference = ((sharded - whole).norm(dim=1) / whole.norm(dim=1)).max().item()
         print(
             f"rank {ep.rank}: experts {own.start} to {own.stop - 1} on {device}, {ep.transport} transport, "
-            f"{len(x)} tokens sent, {int(batch.count)} received, largest difference {difference:.1e}"
+            f"{len(x)} tokens sent, {int(batch.count)} received, largest difference {difference:.1e}\n",
+            end="",  # One write, so that the ranks' lines do not mix.
         )
     return difference
 

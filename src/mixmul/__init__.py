@@ -10,14 +10,16 @@ from mixmul.plan.choice import save_shapes
 from mixmul.reference import SwiGLU
 
 if TYPE_CHECKING:
-    from mixmul.parallel import ExpertParallel, TensorParallel
+    from mixmul.parallel import Batch, ExpertParallel, PeerError, TensorParallel
 
 __version__ = "0.1.0"
 __all__ = [
     "FORMATS",
+    "Batch",
     "ExpertParallel",
     "Experts",
     "Linear",
+    "PeerError",
     "Preshuffled",
     "QTensor",
     "SwiGLU",
@@ -35,6 +37,6 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("ExpertParallel", "TensorParallel"):
+    if name in ("Batch", "ExpertParallel", "PeerError", "TensorParallel"):
         return getattr(import_module("mixmul.parallel"), name)
     raise AttributeError(f"module 'mixmul' has no attribute {name!r}")

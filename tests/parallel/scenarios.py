@@ -14,8 +14,7 @@ import torch
 import torch.distributed as dist
 
 import mixmul
-from mixmul import QTensor
-from mixmul.parallel import PeerError
+from mixmul import PeerError, QTensor
 from mixmul.parallel.errors import Fault
 from mixmul.parallel.routing import TOKEN_FORMATS
 
@@ -385,6 +384,14 @@ def closed_rank(me):
     dist.barrier()
 
 
+def refusal_then_closing(me):
+    """The error leaves rank 1's `with` while the others' messages are on their way. Only a few rounds hit that race."""
+    for _ in range(60):
+        with pytest.raises(ValueError if me.rank == 1 else PeerError) as caught, me.experts(timeout=10.0) as ep:
+            ep.dispatch(*tokens_of(ep.routing, me.rank, 41 if me.rank == 1 else 2))
+        assert me.rank == 1 or (caught.value.ranks == [1] and caught.value.fault != Fault.LATE)
+
+
 def absent_at_construction(me):
     mixmul.parallel.member.STARTING_SECONDS = 0
     if me.rank:
@@ -440,4 +447,4 @@ def benchmark(me):
     else:
         configs.candidates = lambda op, *problem: [configs.by_rule(op, *problem)]
         tune_ep.tune(**sizes)
-        assert len(configs.load(configs.paths()[-1])) == len(configs.KERNELS)
+        assert len(configs.stored()[-1]) == len(configs.KERNELS)

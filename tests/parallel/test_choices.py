@@ -6,7 +6,8 @@ import pickle
 import pytest
 import torch
 
-from mixmul.parallel import ExpertParallel, PeerError, configs
+from mixmul import ExpertParallel, PeerError
+from mixmul.parallel import configs
 from mixmul.parallel.configs import Config, Key
 from mixmul.parallel.errors import Fault
 from mixmul.parallel.member import choose_transport
@@ -65,10 +66,12 @@ def test_error_survives_pickling():
 def table(monkeypatch, tmp_path):
     monkeypatch.setenv("MIXMUL_TABLES", str(tmp_path))
     yield tmp_path / "parallel" / "card.json"
-    configs.choose.cache_clear()
+    configs.forget()
 
 
-def test_nearest_row_of_the_users_table(table):
+@pytest.mark.parametrize("name", ["card.json", "CARD.JSON"])
+def test_nearest_row_of_the_users_table(table, name):
+    table = table.with_name(name)
     few, many = Config("pairs", 64, 8, 4), Config("once", 1024, 4, 4)
     configs.update(table, {Key(CARD.name, "dispatch", 8, 14336, 1): few})
     configs.update(table, {Key(CARD.name, "dispatch", 8, 14336, 1024): many})

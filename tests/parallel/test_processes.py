@@ -8,8 +8,9 @@ import torch
 from ranks import run
 
 PEER = pytest.param("peer", marks=pytest.mark.gpu)
+SLOW_PEER = pytest.param("peer", marks=[pytest.mark.gpu, pytest.mark.slow])
 SUMS = [s.uneven_shares, s.fixed_order, s.real_experts, s.products, s.subgroups]
-EDGES = [s.chosen_from_the_group, s.odd_shapes, s.quantized_tokens, s.idle_ranks, s.bad_arguments, s.lapping]
+EDGES = [s.chosen_from_the_group, s.odd_shapes, s.quantized_tokens, s.idle_ranks, s.bad_arguments]
 MISTAKES = [s.different_settings, s.different_calls, s.closed_rank, s.stuck_rank]
 
 
@@ -29,14 +30,14 @@ def test_mistakes_then_a_dead_rank(mode, tmp_path):
     run([*MISTAKES, s.dead_before_combine], 3, mode, tmp_path)
 
 
-@pytest.mark.parametrize("mode", ["cpu", PEER])
-def test_rank_dies_before_dispatch(mode, tmp_path):
-    run([s.dead_before_dispatch], 2, mode, tmp_path)
+@pytest.mark.parametrize("mode", ["cpu", SLOW_PEER])
+def test_lapping_then_a_rank_dies_before_dispatch(mode, tmp_path):
+    run([s.lapping, s.dead_before_dispatch], 2, mode, tmp_path)
 
 
-@pytest.mark.parametrize("scenario", [s.absent_at_construction, s.dead_inside_a_collective])
+@pytest.mark.parametrize("scenario", [s.absent_at_construction, s.dead_inside_a_collective, s.refusal_then_closing])
 def test_missing_rank_is_named(scenario, tmp_path):
-    run([scenario], 3, "cpu", tmp_path)
+    run([scenario], 4, "cpu", tmp_path)
 
 
 @pytest.mark.gpu
@@ -51,6 +52,6 @@ def test_peer_kernels_in_tritons_interpreter(tmp_path):
     run([s.uneven_shares, s.idle_ranks, s.products, s.different_calls, s.closed_rank], 2, "interpreted", tmp_path)
 
 
-@pytest.mark.parametrize("mode", ["cpu", PEER])
+@pytest.mark.parametrize("mode", ["cpu", SLOW_PEER])
 def test_example_benchmark_and_torch_compile(mode, tmp_path):
     run([s.example, s.benchmark, s.compiled], 2, mode, tmp_path)

@@ -70,17 +70,22 @@ def test_nothing_is_stored_past_the_live_rows():
 
 
 def test_offsets_past_two_to_the_31():
-    tokens, hidden = 65536 + 8, 32768
+    tokens, hidden = 65536, 32769  # An odd width travels in words of one element, so their offsets pass it too.
     if torch.cuda.mem_get_info()[0] < 40e9:
         pytest.skip("needs 40 GB free")
     (rank,) = simulate(Routing(1, 1, hidden, 1, tokens, torch.bfloat16))
-    x = (torch.arange(tokens, device=Here.device) % 251).bfloat16()[:, None].repeat(1, hidden)
+    x = (torch.arange(tokens, device=Here.device) % 251 + 1).bfloat16()[:, None].repeat(1, hidden)
     ids = torch.zeros(tokens, 1, dtype=torch.int32, device=Here.device)
     for there, back in ("pairs", "scatter"), ("once", "gather"):
-        (batch,) = heap.lockstep([rank.dispatching(x.neg_(), ids, ids.float(), Config(there, 512, 4, 8))])
-        assert torch.equal(heap.lockstep([rank.combining(batch.x, Config(back, 512, 4, 8))])[0], x)
-    del rank, batch, x
+        (batch,) = heap.lockstep([rank.dispatching(x.neg_(), ids, ids.float(), Config(there, 1024, 8, 1))])
+        assert torch.equal(heap.lockstep([rank.combining(batch.x, Config(back, 1024, 8, 1))])[0], x)
+    del rank, batch
     torch.cuda.empty_cache()
+
+    settings = hidden, tokens, torch.bfloat16
+    (memory,) = heap.simulated(1, peer.PeerSum.nbytes(1, *settings), Here.device, 10.0)
+    total = peer.PeerSum(memory, *settings).all_reduce(lambda rows, out: out.copy_(x[rows]), torch.zeros_like(x))
+    assert torch.equal(total, x)
 
 
 def test_lapping_on_a_stream_each():
@@ -162,6 +167,22 @@ def test_products_pushed_and_pulled(count, features):
             same(out, sum(part[2] for part in parts))
 
 
+def test_calls_find_what_was_compiled_ahead(monkeypatch):
+    from triton import knobs
+
+    from mixmul.parallel import aot
+
+    ranks = simulate(Routing(2, 50, 256, 2, 700, torch.bfloat16))
+    aot.every_config(ranks[0].link.card, ranks[0].routing._replace(num_experts=256, max_tokens=4096), "fp8_1x128")
+    monkeypatch.setattr(knobs.runtime, "jit_cache_hook", lambda **call: pytest.fail(f"{call['repr']} was compiled"))
+    for tokens in 1, 700:
+        x, ids, weights = on_gpu(*tokens_of(ranks[0].routing, 0, tokens))
+        for rows in x, mixmul.quantize(x.cpu(), "fp8_1x128").to(Here.device):
+            batches = heap.lockstep([rank.dispatching(rows, ids.int(), weights) for rank in ranks])
+            outs = heap.lockstep([rank.combining(b.out.fill_(1)) for rank, b in zip(ranks, batches, strict=True)])
+            assert torch.equal(outs[0][:, 0], sum((ids // 25 == r).any(1) for r in range(2)).bfloat16())
+
+
 def test_tuner_rejects_a_wrong_winner(monkeypatch, tmp_path, capsys):
     monkeypatch.setenv("MIXMUL_TABLES", str(tmp_path))
     planted, launch = Config("once", 3, 4, 8), heap.Heap.launch
@@ -181,4 +202,4 @@ def test_tuner_rejects_a_wrong_winner(monkeypatch, tmp_path, capsys):
     (path,) = (tmp_path / "parallel").iterdir()
     table = configs.load(path)
     assert [key.op for key in table] == sorted(configs.KERNELS) and planted not in table.values()
-    configs.choose.cache_clear()
+    configs.forget()

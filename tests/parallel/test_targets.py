@@ -4,12 +4,15 @@ import re
 
 import pytest
 
+from mixmul.triton.cards import typical
+
 aot = pytest.importorskip("mixmul.parallel.aot")
 machine = pytest.importorskip("mixmul.triton.machine")
 
 MOVERS = "send_pairs", "send_once", "offer_results", "scatter_results", "sum_results"
 WAITERS = "send_pairs", "send_once", "await_tokens", "await_results", "reduce_share", "collect_shares"
 SIGNALLERS = "send_pairs", "send_once", "offer_results", "scatter_results", "announce", "reduce_share"
+OTHERS = "count_routes", "plan_routes", "withdraw", "copy_live"
 CDNA = {
     "wide": "(?:global|buffer)_(load|store)_dwordx4",
     "acquire": r"global_load_dwordx2 [^\n]* sc0 sc1\s+s_waitcnt vmcnt\(0\)[^\n]*\s+buffer_inv sc0 sc1",
@@ -26,9 +29,9 @@ GFX12 = {
 
 @pytest.mark.parametrize(("target", "code"), [("gfx942", CDNA), ("gfx950", CDNA), ("gfx1250", GFX12)])
 def test_machine_code(target, code):
-    kernels = aot.kernels(target)
-    assert set(kernels) == {*MOVERS, *WAITERS, *SIGNALLERS, "count_routes", "plan_routes", "withdraw", "copy_live"}
-    for name, kernel in kernels.items():
+    kernels = {kernel: kernel.name for kernel in aot.samples(typical(target))}
+    assert set(kernels.values()) == {*MOVERS, *WAITERS, *SIGNALLERS, *OTHERS}
+    for kernel, name in kernels.items():
         text = re.sub(r"(?m)^\s*[.;].*\n", "", machine.listing(kernel))
         assert machine.built(kernel).spills == 0, name
         if name in MOVERS:

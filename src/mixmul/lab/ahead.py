@@ -8,13 +8,15 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
+from importlib.util import find_spec
 from typing import NamedTuple
 
 import torch
 
 from mixmul import ops
+from mixmul.formats import paired_input
 from mixmul.lab import console, worker
-from mixmul.lab.models import LayoutOf
+from mixmul.lab.models import LayoutOf, Model
 from mixmul.ops import dispatch
 from mixmul.plan.backend import Backend, Built, Config, Pairing
 from mixmul.plan.problem import Device, Problem, describe
@@ -114,8 +116,32 @@ def _portable_rest(card: Device) -> list[Built]:
     return [machine.built(kernel) for kernel in aot.other_kernels(card)]
 
 
-def run(orders: Sequence[Order], card: Device, jobs: int, dtype: torch.dtype) -> bool:
-    """Prints what the compiler says of each kernel. False if one does not build."""
+def _exchange(model: Model | None, ranks: int, card: Device, dtype: torch.dtype) -> list[Built]:
+    from mixmul.parallel import aot
+    from mixmul.parallel.member import PEER_RANKS
+    from mixmul.triton import machine
+
+    if model is None:
+        return [machine.built(kernel) for kernel in aot.samples(card)]
+    if not 1 < ranks <= PEER_RANKS:
+        return []
+    routing = aot.SAMPLE._replace(ranks=ranks, hidden=model.hidden, top_k=model.top_k, widest=dtype)
+    format = paired_input(model.weight_format, model.input_format, "--input-format")
+    return [machine.built(kernel) for kernel in aot.every_config(card, routing, format)]
+
+
+def run(
+    orders: Sequence[Order],
+    card: Device,
+    jobs: int,
+    dtype: torch.dtype,
+    exchanged: Sequence[Model | None] = (),
+    ranks: int = 1,
+) -> bool:
+    """Prints what the compiler says of each kernel. False if one does not build.
+
+    The peer transport's kernels are built for the `exchanged` models over so many ranks. None stands for a sample.
+    """
     outcomes = dict(build(orders, card, jobs, dtype))
     kernels: dict[Built, tuple[str, str]] = {}
     failures: dict[tuple[Problem, Config], str] = {}
@@ -124,9 +150,11 @@ def run(orders: Sequence[Order], card: Device, jobs: int, dtype: torch.dtype) ->
             failures[order.problem._replace(m=0), order.config] = outcome
         else:
             kernels |= {kernel: (order.backend, label(order.problem)) for kernel in outcome if kernel not in kernels}
-    if all(order.backend == "triton" for order in orders):  # Then routing and rotating are portable too.
-        with worker.Worker() as helper:
+    with worker.Worker() as helper:
+        if all(order.backend == "triton" for order in orders):  # Then routing and rotating are portable too.
             kernels |= {kernel: ("triton", "") for kernel in helper(_portable_rest, card) if kernel not in kernels}
+        for model in exchanged if find_spec("triton") else ():
+            kernels |= dict.fromkeys(helper(_exchange, model, ranks, card, dtype), ("triton", "the peer transport"))
     console.table(
         ["Kernel", "Backend", "First built for", "Instruction", "Registers", "Spills", "Shared bytes"],
         ([k.name, *origin, k.instruction, *map(str, k[2:])] for k, origin in kernels.items()),

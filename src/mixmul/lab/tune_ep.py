@@ -27,7 +27,7 @@ def tune(
         if not world.peers:
             raise ValueError("this group uses the collective transport, which has nothing to tune")
         card, ranks = world.peers[0].link.card, world.routing.ranks
-        path = tables.user_folder() / "parallel" / tables.file_name(card.name)
+        path = tables.user_folder() / configs.FOLDER / tables.file_name(card.name)
         lines = []
         for count in counts:
             traffic, rows = exchange.Traffic(world, count), {}
@@ -39,7 +39,7 @@ def tune(
             if world.leads:
                 configs.update(path, rows)
             world.worst([0])  # No rank reads the table while it changes.
-            configs.choose.cache_clear()
+            configs.forget()
             world.say(f"Tuned {count} tokens")
         if world.leads:
             console.table(["op", "kernel", "tokens", "blocks", "warps", "loads", "gain"], lines, labels=2)

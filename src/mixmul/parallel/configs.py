@@ -12,6 +12,7 @@ from typing import NamedTuple
 from mixmul.plan import files, tables
 from mixmul.plan.problem import Device
 
+FOLDER = "parallel"  # within each folder of tables
 # "combine_in_place" is a combine of `batch.out`, which needs no copy before it is gathered.
 KERNELS = {"dispatch": ("pairs", "once"), "combine": ("scatter", "gather"), "combine_in_place": ("gather", "scatter")}
 WARPS, LOADS, MOST_BLOCKS = (4, 8, 16), (1, 2, 4, 8), 1024
@@ -42,8 +43,7 @@ def choose(op: str, ranks: int, row_bytes: int, tokens: int, device: Device) -> 
     def distance(key: Key) -> tuple[float, float]:
         return abs(math.log(key.row_bytes / row_bytes)), abs(math.log(key.tokens / tokens))
 
-    for path in reversed(paths()):
-        table = load(path)
+    for table in reversed(stored()):
         if rows := [key for key in table if key[:3] == (device.name, op, ranks)]:
             return table[min(rows, key=distance)]
     return by_rule(op, ranks, tokens, device)
@@ -73,9 +73,15 @@ def candidates(op: str, ranks: int, tokens: int, device: Device) -> list[Config]
     return found
 
 
-def paths() -> list[Path]:
-    folders = tables.SHIPPED / "parallel", tables.user_folder() / "parallel"
-    return [path for folder in folders for path in sorted(folder.glob("[!.]*.json"))]
+@cache
+def stored() -> list[dict[Key, Config]]:
+    return [load(path) for path in tables.paths(FOLDER)]
+
+
+def forget() -> None:
+    """The next choice reads the tables again."""
+    stored.cache_clear()
+    choose.cache_clear()
 
 
 def load(path: Path) -> dict[Key, Config]:
@@ -95,4 +101,4 @@ def update(path: Path, configs: Mapping[Key, Config]) -> None:
     """Adds rows to a table, or replaces them. A broken file raises, and is left as it is."""
     merged = {**(load(path) if path.exists() else {}), **configs}
     files.write_list(path, "rows", (key._asdict() | merged[key]._asdict() for key in sorted(merged)))
-    choose.cache_clear()
+    forget()

@@ -26,6 +26,7 @@ SUM_BLOCKS, SUM_CHUNK = 256, 2048
 
 class PeerExperts:
     def __init__(self, link: Heap, routing: Routing) -> None:
+        configs.stored()  # A broken table raises here, not in the middle of a call that other ranks wait for.
         self.link, self.routing = link, routing
         self._x, self._scale, ids, weights, self._outbox, self._inbox, _ = offsets(self._sizes(routing))
         self._rows = routing.ranks * routing.max_tokens

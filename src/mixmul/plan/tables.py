@@ -41,9 +41,10 @@ def file_name(device: str) -> str:
     return re.sub(r"[^a-z0-9]+", "-", device.lower()).strip("-") + ".json"
 
 
-def paths() -> list[Path]:
-    """Every table. A later one lies over an earlier one."""
-    return [path for folder in (SHIPPED, user_folder()) for path in sorted(folder.glob("[!.]*.[jJ][sS][oO][nN]"))]
+def paths(subfolder: str = "") -> list[Path]:
+    """Every table of products, or of another kind that has this subfolder. A later one lies over an earlier one."""
+    folders = SHIPPED / subfolder, user_folder() / subfolder
+    return [path for folder in folders for path in sorted(folder.glob("[!.]*.[jJ][sS][oO][nN]"))]
 
 
 def load(path: Path) -> dict[Key, Row]:
