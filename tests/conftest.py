@@ -3,7 +3,6 @@
 import os
 from contextlib import nullcontext
 from importlib.util import find_spec
-from itertools import zip_longest
 
 import pytest
 import torch
@@ -21,23 +20,44 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 
 def pytest_addoption(parser):
     parser.addoption("--every-config", action="store_true", help="force every config for every pair of formats")
-    parser.addoption("--pose", choices=cards.TARGETS, help="run Triton with this card's layouts, arithmetic and tiles")
+    parser.addoption(
+        "--pose",
+        choices=[*cards.TARGETS, "all"],
+        help="run Triton with this card's layouts, arithmetic and tiles, or with each card's in turn",
+    )
 
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "slow: takes ten seconds or more on a GPU, so it starts first")
+    config.addinivalue_line("markers", "same_on_every_card: runs no product, so a pose would change nothing")
     # Tests that compile stand together. Dealt in runs, they would all go to a few workers.
     if getattr(config.option, "maxschedchunk", 1) is None:
         config.option.maxschedchunk = 1
 
 
+def pytest_generate_tests(metafunc):
+    if "backend" not in metafunc.fixturenames:
+        return
+    pose = None if metafunc.definition.get_closest_marker("same_on_every_card") else metafunc.config.getoption("--pose")
+    runs = [
+        pytest.param(
+            (name, card), id=f"{name}-as-{card}" if card else name, marks=[pytest.mark.gpu] * (name != "torch")
+        )
+        for name in BACKENDS
+        for card in ([None] if name != "triton" else cards.TARGETS if pose == "all" else [pose])
+    ]
+    metafunc.parametrize("backend", runs, indirect=True)
+
+
 @pytest.hookimpl(trylast=True)  # after -k has chosen
 def pytest_collection_modifyitems(items):
-    # A long test that starts last keeps every other worker waiting. Others stand between them, because xdist
-    # deals the first tests in twos.
+    # A long test that starts last keeps every other worker waiting, and so do huge ones that stand together, since
+    # they take turns. Both kinds are spread through the first half.
     slow = [item for item in items if item.get_closest_marker("slow")]
-    rest = [item for item in items if not item.get_closest_marker("slow")]
-    items[:] = [item for pair in zip_longest(slow, rest) for item in pair if item]
+    early = dict.fromkeys(slow + [item for item in items if "huge" in getattr(item, "fixturenames", ())])
+    items[:] = [item for item in items if item not in early]
+    for index, item in enumerate(early):
+        items.insert(index * len(items) // (2 * len(early)), item)
     for item in items:
         if not GPU and item.get_closest_marker("gpu"):
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))
@@ -71,12 +91,12 @@ def tidy_gpu():
         torch.cuda.empty_cache()
 
 
-@pytest.fixture(params=[pytest.param(name, marks=[] if name == "torch" else [pytest.mark.gpu]) for name in BACKENDS])
+@pytest.fixture
 def backend(request):
     """The name of a backend, which is forced while the test runs."""
-    pose = request.config.getoption("--pose") if request.param == "triton" else None
-    with mixmul.backend(request.param), cards.posing_as(pose) if pose else nullcontext():
-        yield request.param
+    name, pose = request.param
+    with mixmul.backend(name), cards.posing_as(pose) if pose else nullcontext():
+        yield name
 
 
 @pytest.fixture

@@ -1,4 +1,5 @@
 import fcntl
+import os
 
 import pytest
 import torch
@@ -12,13 +13,14 @@ def rig(backend, device, request):
 
 @pytest.fixture
 def huge(device, tmp_path_factory):
-    """For a test that takes many gigabytes of a GPU: the workers run such tests one at a time."""
+    """For a test that takes many gigabytes of a GPU: the workers run one such test at a time in each 40 GB."""
     if device.type == "cpu":
         yield
         return
-    if torch.cuda.get_device_properties(device).total_memory < 40e9:
+    rooms = torch.cuda.get_device_properties(device).total_memory // (40 * 10**9)
+    if rooms == 0:
         pytest.skip("needs 40 GB")
-    with open(tmp_path_factory.getbasetemp().parent / "huge.lock", "w") as lock:
+    with open(tmp_path_factory.getbasetemp().parent / f"huge{os.getpid() % rooms}.lock", "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         yield
         torch.cuda.empty_cache()

@@ -199,6 +199,13 @@ class Rig:
             self.on_configs(op, w, experts.input_format, ids.numel(), check, experts.fast_accumulate)
 
 
+def rope_inputs(rig, tokens, heads, width, turned, dtype=BF16):
+    """Tables of quarters, whose products with o are exact: fused or not, the rotation then has one answer."""
+    cos, sin = (memory.surround(rig.maker.integers(-4, 4, 50, turned // 2) / 4) for _ in range(2))
+    o = rig.randn(tokens, heads, width).to(dtype)
+    return memory.surround(o), rig.maker.integers(0, 49, tokens, dtype=torch.int64), cos, sin
+
+
 def report(subject, failures, total):
     """Fails with the first two of (config, what was wrong) in full, and a line for each of the others."""
     if failures:

@@ -6,9 +6,15 @@ import pytest
 from support import report
 
 from mixmul.lab.check import Trial, sweep
+from mixmul.lab.check.trial import card
+from mixmul.triton.cards import posed
 
 PARTS = 48
-all_jobs = cache(sweep.jobs)
+
+
+@cache
+def all_jobs(backend, device, planned_for):
+    return sweep.jobs(backend, device)
 
 
 def spread(jobs, count):
@@ -17,7 +23,7 @@ def spread(jobs, count):
 
 @pytest.mark.parametrize("part", range(PARTS))
 def test_exact(rig, part):
-    jobs = all_jobs(rig.backend, rig.device)
+    jobs = all_jobs(rig.backend, rig.device, posed(card(rig.device)))
     if rig.name == "triton" and not rig.every_config:
         # Its kernels compile slowly, and tests/triton has more. The first third has every op and pair.
         jobs = spread(jobs[: len(jobs) // 3], 32) + spread(jobs[len(jobs) // 3 :], PARTS - 32)

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support import BF16, F32, FP8, MXFP4, assert_close, auto, bits, main_formats
+from support import BF16, F32, FP8, MXFP4, assert_close, auto, bits, main_formats, rope_inputs
 
 import mixmul
 from mixmul import QTensor
@@ -307,6 +307,17 @@ def test_no_fast_path_ignores_the_limit(rig, format, tokens):
 def test_rounding_to_nearest_even(rig, format, values, want, dtype):
     x = rig.tensor([values + [0] * (32 - len(values))], dtype)
     assert_close(mixmul.quantize(x, format).dequantize()[0, : len(want)], rig.tensor(want))
+
+
+@pytest.mark.parametrize("tokens", [1, 5, 131])
+def test_bmm_reads_the_scales_as_inverse_rope_writes_them(rig, tokens):
+    _, positions, cos, sin = rope_inputs(rig, tokens, 4, 512, 64)
+    o = rig.maker.tokens(tokens * 4, 512, "fp8_1x128_e8m0").view(tokens, 4, 512)
+    w = rig.maker.weights(FP8 + "_e8m0", 2, 136, 1024)
+    arguments = o, positions, cos.round(), sin.round(), 2
+    memory.poison_free_memory(rig.device)
+    got = mixmul.bmm(mixmul.inverse_rope_quantize(*arguments), mixmul.preshuffle(w), out_dtype=F32)
+    assert_close(got, mixmul.reference.bmm(mixmul.reference.inverse_rope_quantize(*arguments), w))
 
 
 def test_wrong_device(rig):

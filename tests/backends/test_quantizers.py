@@ -2,12 +2,13 @@
 
 import pytest
 import torch
-from support import BF16, F16, F32, FP8, assert_close, assert_same_bits
+from support import BF16, F16, F32, assert_same_bits, rope_inputs
 
 import mixmul
 from mixmul import FORMATS, formats, reference
 from mixmul.lab.check import memory
 
+pytestmark = pytest.mark.same_on_every_card
 ROPE_FORMATS = ["fp8_1x128_e8m0", "fp8_1x128", "mxfp8"]
 
 
@@ -69,13 +70,6 @@ def test_nan_and_infinity_are_never_lost(rig, format):
     assert values[3].isfinite().all()
 
 
-def rope_inputs(rig, tokens, heads, width, turned, dtype=BF16):
-    """Tables of quarters, whose products with o are exact: fused or not, the rotation then has one answer."""
-    cos, sin = (memory.surround(rig.maker.integers(-4, 4, 50, turned // 2) / 4) for _ in range(2))
-    o = rig.randn(tokens, heads, width).to(dtype)
-    return memory.surround(o), rig.maker.integers(0, 49, tokens, dtype=torch.int64), cos, sin
-
-
 @pytest.mark.parametrize("format", ROPE_FORMATS)
 @pytest.mark.parametrize(
     ("tokens", "heads", "width", "turned", "groups"),
@@ -114,14 +108,3 @@ def test_inverse_rope_rounds_once(rig, format):
     got = mixmul.inverse_rope_quantize(o, positions, angles.cos(), angles.sin(), 2, format).dequantize()
     # A detour through bfloat16 would move about 250 of the turned elements by a step, and float32 moves about none.
     assert int(((got - want).abs() > 1e-5 * want.abs()).sum()) <= 4
-
-
-@pytest.mark.parametrize("tokens", [1, 5, 131])
-def test_bmm_reads_the_scales_as_inverse_rope_writes_them(rig, tokens):
-    _, positions, cos, sin = rope_inputs(rig, tokens, 4, 512, 64)
-    o = rig.maker.tokens(tokens * 4, 512, "fp8_1x128_e8m0").view(tokens, 4, 512)
-    w = rig.maker.weights(FP8 + "_e8m0", 2, 136, 1024)
-    arguments = o, positions, cos.round(), sin.round(), 2
-    memory.poison_free_memory(rig.device)
-    got = mixmul.bmm(mixmul.inverse_rope_quantize(*arguments), mixmul.preshuffle(w), out_dtype=F32)
-    assert_close(got, reference.bmm(reference.inverse_rope_quantize(*arguments), w))

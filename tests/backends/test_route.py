@@ -8,6 +8,7 @@ import mixmul
 from mixmul import reference
 from mixmul.lab.check import memory
 
+pytestmark = pytest.mark.same_on_every_card
 RTOL = 2e-5  # a GPU's fast exp is good to about 2e-6 for these logits
 # experts, k, score, whether it has a bias, groups, top_groups
 ROUTERS = {
