@@ -1,3 +1,4 @@
+import json
 import os
 import signal
 from dataclasses import replace
@@ -128,6 +129,34 @@ def test_results_come_back_from_their_file_and_compare(tmp_path, capsys):
     assert results.load(tmp_path / "r.json") == example()
     results.compare(Results(HEAD, [replace(example().rows[1], us={"mixmul": 8.0})]), example())
     assert "the 1 speed-ups is 2.50" in capsys.readouterr().out
+
+
+def places(value):
+    """Each object of a JSON value, with each of its keys."""
+    for key, inner in value.items() if isinstance(value, dict) else ():
+        yield value, key
+        for item in inner if isinstance(inner, list) else [inner]:
+            yield from places(item)
+
+
+def test_an_edited_result_file_is_shown_or_names_the_field(tmp_path):
+    path = tmp_path / "r.json"
+    results.save(Results(HEAD, [replace(example().rows[0], failed={"peer": "refused: why"})]), path)
+    stored, refusals = json.loads(path.read_text()), 0
+    for holder, key in list(places(stored)):
+        kept = holder[key]
+        for wrong in (None, 0, "1", [], ...):
+            holder.pop(key) if wrong is ... else holder.update({key: wrong})
+            path.write_text(json.dumps(stored), encoding="utf-16")
+            try:
+                found = results.load(path)
+            except ValueError as error:
+                assert str(path) in str(error) and f'"{key}"' in str(error)
+                refusals += 1
+            else:
+                results.show(found)
+        holder[key] = kept
+    assert refusals > 100
 
 
 def test_only_marked_parts_of_a_page_are_rewritten():

@@ -1,13 +1,14 @@
 import json
 import os
+import shlex
 import subprocess
 import sys
 
 import pytest
 import torch
 
-from mixmul import cli
-from mixmul.lab import ahead, replay
+from mixmul import __version__, cli, ops
+from mixmul.lab import ahead, models, replay
 from mixmul.plan import choice, tables
 
 CONFIG = {"num_experts": 8, "num_experts_per_tok": 2, "hidden_size": 256, "moe_intermediate_size": 128}
@@ -22,7 +23,7 @@ def mixmul(monkeypatch, capsys, tmp_path):
 
     def run(line):
         choice.reload()
-        monkeypatch.setattr(sys, "argv", ["mixmul", *line.split()])
+        monkeypatch.setattr(sys, "argv", ["mixmul", *shlex.split(line)])
         with pytest.raises(SystemExit) as end:
             cli.main()
         return end.value.code, *capsys.readouterr()
@@ -56,21 +57,40 @@ def mixmul(monkeypatch, capsys, tmp_path):
         ("bench --show config.json --peers", "--peers does not go with --show"),
         ("bench --replay config.json", "not a safetensors file"),
         ("bench --capture layer.safetensors", "--model"),
+        ("bench --tokens '1 16'", "--tokens"),
+        ("bench --shape '64 64x64'", "--shape"),
+        ("bench --shape 64x64 --tp 2", "share of a model"),
+        ("bench --untimed --plot picture.png", "--untimed"),
+        ("bench qwen3-30b", "--model"),
+        ("bench --model ''", "qwen3-30b"),
+        ("bench --replay .", "--replay"),
+        ("bench --capture . --model tiny", "--capture"),
         ("bench --top-k 2", "--top-k"),
         ("tune", "nothing to tune"),
-        ("tune qwen3-30b --tp 4", "--tp"),
+        ("tune qwen3-30b --tp 8", "only 6 blocks"),
+        ("tune qwen3-30b --tokens 1 --max-tokens 4", "--max-tokens does not go with --tokens"),
+        ("tune --shapes config.json --tokens 1", "--tokens needs a model"),
+        ("tune --shapes config.json --format mxfp4", "need a model"),
         ("tune qwen3-30b --budget soon", "--budget"),
         ("tune --shapes config.json", "config.json"),
         ("tune qwen3-30b --backend torch", "needs a GPU"),
         ("compile --target gfx90", "gfx942"),
         ("compile --dtype half", "--dtype"),
+        ("compile config.json --backend torch", "no kernels"),
         ("info qwen3-30b --ep 0", "--ep"),
+        ("info --format mxfp4", "need a model"),
     ],
 )
 def test_a_wrong_option_gives_one_line(mixmul, line, cause):
     status, printed, errors = mixmul(line)
     assert (status, printed, errors.count("\n")) == (2, "", 1)
     assert cause in errors
+
+
+def test_help_and_version(mixmul):
+    assert mixmul("--version") == (0, f"mixmul {__version__}\n", "")
+    assert mixmul("compile -h") == mixmul("compile --help")
+    assert all(command in mixmul("")[1] for command in ("bench", "check", "tune", "compile", "info", "generate"))
 
 
 def test_bench_writes_draws_and_compares(mixmul, tmp_path):
@@ -92,14 +112,16 @@ def test_untimed_rows_run_side_by_side(mixmul):
 def test_info_says_who_chose(mixmul, tmp_path):
     pytest.importorskip("cuda.bindings")
     card = ahead.card_for("sm_90")
-    (problem,) = cli.models.products((256, 256), [16], "fp8_128x128", "auto", ahead.layouts(card, None))
-    last = cli.ops.backend_named("hopper").configs(problem, card)[-1]
+    (problem,) = models.products((256, 256), [16], "fp8_128x128", "auto", ahead.layouts(card, None))
+    last = ops.backend_named("hopper").configs(problem, card)[-1]
     tables.update(tmp_path / "tables/mine.json", {tables.Key("My-card", "hopper", problem): last._asdict()})
     status, printed, _ = mixmul("info --shape 256x256 --tokens 15,17 --target sm_90 --card My-card")
     assert status == 0
     assert "1 rows for My-card" in printed
     rows = printed[printed.index("m=16") :].split("m=24")
     assert ["the cost model" in row for row in rows] == [False, True]
+    assert "No table names" not in printed
+    assert "No table names 'my-card'" in mixmul("info --shape 256x256 --target sm_90 --card my-card")[1]
 
 
 def test_a_captured_layer_replays(mixmul, tmp_path, monkeypatch):

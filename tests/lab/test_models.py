@@ -7,6 +7,7 @@ from mixmul.lab import models
 from mixmul.plan.problem import bucket
 
 BLOCKS = {"quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}}
+POWERS = {"quantization_config": BLOCKS["quantization_config"] | {"scale_fmt": "ue8m0"}}
 
 
 def plain(weight_format, input_format, pairing):
@@ -39,6 +40,8 @@ def test_built_in_shapes_are_those_of_the_configs_that_transformers_writes(tmp_p
     [
         ({}, ("fp8_128x128", "fp8_1x128")),
         (BLOCKS, ("fp8_128x128", "fp8_1x128")),
+        (POWERS, ("fp8_128x128", "fp8_1x128_e8m0")),
+        (POWERS | {"model_type": "deepseek_v4"}, ("fp8_128x128_e8m0", "fp8_1x128_e8m0")),
         (BLOCKS | {"expert_dtype": "fp4"}, ("mxfp4", "fp8_1x128_e8m0")),
         ({"quantization_config": {"quant_method": "mxfp4"}}, ("mxfp4", None)),
     ],
@@ -61,8 +64,13 @@ def test_what_cannot_be_read_from_a_config_is_named(tmp_path):
         with pytest.raises(ValueError, match=message):
             models.find(folder_with(tmp_path, good | change))
     assert models.find(folder_with(tmp_path, good | awq), weight_format="int4_1x32").input_format is None
-    with pytest.raises(ValueError, match="whole blocks of 128"):
-        models.find(folder_with(tmp_path, good), tp=2)
+    with pytest.raises(ValueError, match="only 3 blocks of 128"):
+        models.find(folder_with(tmp_path, good), tp=4)
+
+
+def test_unequal_shares_give_the_largest():
+    assert [models.find("gpt-oss-20b", tp).intermediate for tp in (1, 2, 4, 8)] == [2880, 1440, 23 * 32, 12 * 32]
+    assert models.find("gpt-oss-20b", weight_format="fp8_128x128").intermediate == 2880
 
 
 @pytest.mark.parametrize("top_k", [1, 3, 6, 8, 10])

@@ -11,6 +11,7 @@ from mixmul.formats import format_named, paired_input
 from mixmul.lab.models import MODELS, Model
 
 Kind = Literal["moe", "gemm", "bmm", "quantize", "rope"]
+SCALES = "zero-blocks", "wide-row", "all-wide"  # unusual MXFP4 scales
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,7 @@ class Case:
     input_format: str | None
     fast_accumulate: bool = False
     skewed: bool = False
-    scales: str = ""  # unusual MXFP4 scales: "zero-blocks", "wide-row" or "all-wide"
+    scales: str = ""  # or one of SCALES
     plain: bool = False  # the weight is not preshuffled
     host: bool = False  # eager host time is measured, not the device's
 
@@ -72,16 +73,24 @@ def product(
     return [Case(suite, kind, title, tuple(shape), t, weight_format, inputs) for t in tokens]
 
 
+def _counts(text: str, between: str) -> list[int]:
+    """The numbers above 0 that stand between these signs, or none if there is anything else."""
+    parts = [part.strip() for part in re.split(between, text)]
+    return list(map(int, parts)) if all(re.fullmatch(r"[1-9]\d{0,8}", part) for part in parts) else []
+
+
 def parse_shape(text: str) -> tuple[int, ...]:
-    if not re.fullmatch(r"[1-9]\d{0,8}([x×,][1-9]\d{0,8}){1,2}", plain := text.lower().replace(" ", "")):
+    if len(sizes := _counts(text, "[xX×,]")) not in (2, 3):
         raise ValueError(f"--shape is {text!r}; it must be a weight's NxK or GxNxK, such as 4096x7168")
-    return tuple(map(int, re.split("[x×,]", plain)))
+    return tuple(sizes)
 
 
-def parse_tokens(text: str) -> list[int]:
-    if not re.fullmatch(r"[1-9]\d{0,8}(,[1-9]\d{0,8})*,?", plain := text.replace(" ", "")):
+def parse_tokens(text: str | None) -> list[int]:
+    if text is None:
+        return []
+    if not (counts := _counts(text.strip().removesuffix(","), ",")):
         raise ValueError(f"--tokens is {text!r}; it must be counts above 0 with commas between, such as 1,16,4096")
-    return list(dict.fromkeys(map(int, plain.rstrip(",").split(","))))
+    return list(dict.fromkeys(counts))
 
 
 TOKENS = 1, 16, 128, 4096
@@ -108,7 +117,7 @@ def _suites() -> Iterable[Case]:
         yield from layer("models", MODELS[name], (2, 7, 48, 300, 1000, 16384))
     for name in "qwen3-30b", "deepseek-v3-tp8", *_FP4, *_OTHERS:
         yield from (replace(case, skewed=True) for case in layer("skewed", MODELS[name], (48, 1000)))
-    for scales in "zero-blocks", "wide-row", "all-wide":
+    for scales in SCALES:
         yield from (replace(case, scales=scales) for case in layer("scales", MODELS[_FP4[0]], (16, 4096)))
 
     for shape, tokens in _DENSE.items():
@@ -144,7 +153,8 @@ def suites(names: Sequence[str], tokens: Sequence[int] = ()) -> list[Case]:
     """The rows of these suites, at other token counts if any are given."""
     for name in names:
         if name not in (*SUITES, "all"):
-            raise ValueError(f"the suite is {name!r}; it must be one of {', '.join(SUITES)}, all, ep")
+            known = ", ".join(SUITES)
+            raise ValueError(f"the suite is {name!r}; it must be one of {known}, all, or ep alone. A model is --model")
     found = [case for name in (SUITES if "all" in names else names) for case in SUITES[name]]
     return list(dict.fromkeys(replace(case, tokens=t) for case in found for t in tokens or [case.tokens]))
 

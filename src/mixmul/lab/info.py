@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
 from mixmul import ops
 from mixmul.formats import PAIRS
 from mixmul.lab import ahead, console, machine
+from mixmul.parallel import configs as exchanges
 from mixmul.plan import choice, tables
 from mixmul.plan.problem import Device, Problem
 
@@ -35,10 +36,14 @@ def overview(forced: str | None) -> None:
         console.say(f"{title}: {folder} ({len(sizes)} files, {sum(sizes) / 1e6:.1f} MB)")
     console.say(f"Your tables go in: {tables.user_folder()}")
     for path in tables.paths():
-        counts = Counter(key.device for key in tables.load(path))
-        console.say(
-            f"Table: {path} ({', '.join(f'{count} rows for {name}' for name, count in counts.items()) or 'empty'})"
-        )
+        _say_table(path, tables.load(path))
+    for path in tables.paths(exchanges.FOLDER):
+        _say_table(path, exchanges.load(path))
+
+
+def _say_table(path: Path, keys: Iterable[tables.Key | exchanges.Key]) -> None:
+    counts = Counter(key.device for key in keys)
+    console.say(f"Table: {path} ({', '.join(f'{count} rows for {name}' for name, count in counts.items()) or 'empty'})")
 
 
 def _caches() -> Iterator[tuple[str, Path]]:
@@ -60,3 +65,7 @@ def choices(problems: Sequence[Problem], card: Device, forced: str | None) -> No
         settings = " ".join(f"{key}={value}" for key, value in config._asdict().items())
         lines.append([ahead.label(problem), name, problem.layout, settings, str(table or "the cost model")])
     console.table([f"Problem, on {card.name}", "Backend", "Layout", "Config", "Chosen by"], lines, labels=5)
+    tuned = sorted({key.device for path in tables.paths() for key in tables.load(path)})
+    if card.name not in tuned:
+        names = ", ".join(map(repr, tuned))
+        console.say(f"No table names {card.name!r}, which is planned as {card.target}. --card takes {names}.")

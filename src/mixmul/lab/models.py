@@ -36,19 +36,18 @@ class Model:
         return self.experts, min(self.top_k, self.experts), self.hidden, self.intermediate
 
     def sharded(self, tp: int = 1, ep: int = 1) -> Model:
-        """Tensor parallelism cuts every expert's I; expert parallelism shares out the experts."""
+        """The largest rank's share: tensor parallelism deals out whole blocks of I, and expert parallelism experts."""
         block = FORMATS[self.weight_format].block_k or 1
-        if tp > 1 and self.intermediate % (tp * block):
-            raise ValueError(
-                f"--tp is {tp}; {self.name} has I = {self.intermediate}, which must split into whole blocks of {block}"
-            )
+        blocks = -(-self.intermediate // block)
+        if tp > blocks:
+            raise ValueError(f"--tp is {tp}; {self.name} has I = {self.intermediate}, only {blocks} blocks of {block}")
         if ep > self.experts:
             raise ValueError(f"--ep is {ep}; {self.name} has only {self.experts} experts")
         return replace(
             self,
             name=self.name + f"-tp{tp}" * (tp > 1) + f"-ep{ep}" * (ep > 1),
             experts=-(-self.experts // ep),
-            intermediate=self.intermediate // tp,
+            intermediate=min(-(-blocks // tp) * block, self.intermediate),
             linears=() if tp > 1 else self.linears,  # How those are cut is the engine's choice.
             expert_parallel=self.expert_parallel or ep > 1,
         )
@@ -121,11 +120,12 @@ def find(name: str, tp: int = 1, ep: int = 1, weight_format: str | None = None, 
     if name.lower() in MODELS:
         model = MODELS[name.lower()]
         model = replace(model, weight_format=weight_format or model.weight_format)
-    elif path.exists():
+    elif name and path.exists():
         model = from_config(path / "config.json" if path.is_dir() else path, weight_format)
     else:
         raise ValueError(f"the model is {name!r}; it must be a config.json, its folder, or one of {', '.join(MODELS)}")
-    resolved = paired_input(model.weight_format, model.input_format if input_format == "" else input_format)
+    wanted = model.input_format if input_format == "" else input_format
+    resolved = paired_input(model.weight_format, wanted, "--input-format")
     for size in model.hidden, model.intermediate:
         format_named(model.weight_format).check_shape(model.name, (1, size))
     return replace(model, input_format=resolved).sharded(tp, ep)
@@ -171,5 +171,8 @@ def _stored(config: files.Fields) -> tuple[str, str | None]:
     if method == "fp8" and "fp4" in (config.values.get("expert_dtype"), scheme.values.get("expert_dtype")):
         return "mxfp4", "auto"
     if method == "fp8" and scheme.values.get("weight_block_size") == [128, 128]:
-        return "fp8_128x128" + "_e8m0" * (scheme.values.get("scale_fmt") == "ue8m0"), "auto"
+        if scheme.values.get("scale_fmt") != "ue8m0":
+            return "fp8_128x128", "auto"
+        # DeepSeek-V4 stores its scales as e8m0. Earlier models store float32, and `hf.load` keeps what is stored.
+        return "fp8_128x128" + "_e8m0" * (config.values.get("model_type") == "deepseek_v4"), "fp8_1x128_e8m0"
     scheme.refuse("quant_method", '"mxfp4", or "fp8" with a "weight_block_size" of [128, 128]; else pass --format')

@@ -25,8 +25,8 @@ _CALL = "x", "ids", "weights", "output"
 def capture(path: Path, model: str, prompt: str, layer: int | None, format: str) -> None:
     """`output` is the unquantised layer's float32 result for the bfloat16 tokens `x`."""
     paired_input(format)
-    if not path.parent.is_dir():
-        raise ValueError(f"--capture is {path}, whose folder does not exist")
+    if path.is_dir() or not path.parent.is_dir():
+        raise ValueError(f"--capture is {path}; it must be a file in a folder that exists")
     from mixmul.hf.capture import capture_layer
 
     found = capture_layer(model, prompt, layer)
@@ -41,6 +41,8 @@ def capture(path: Path, model: str, prompt: str, layer: int | None, format: str)
 
 
 def _read(path: Path, device: torch.device) -> tuple[dict[str, Tensor], dict[str, str]]:
+    if not path.is_file():
+        raise ValueError(f"--replay is {path}; it must be a file that --capture wrote")
     try:
         with safe_open(path, "pt") as stored:
             names, notes = stored.keys(), stored.metadata() or {}
@@ -61,7 +63,7 @@ def _off(got: Tensor, want: Tensor, *axis: int) -> float:
 
 def run(path: Path, options: bench.Options, input_format: str | None = "auto") -> Results:
     """Checks every row against the reference, reports what quantising cost, and times the layer."""
-    device, head = machine.device(options.backend), bench.survey(options)
+    device = machine.device(options.backend)
     tensors, notes = _read(path, device)
     x, ids, weights, output = (tensors[name] for name in _CALL)
     pair = [QTensor(tensors[f"{name}_data"], tensors[f"{name}_scale"], notes["format"]) for name in ("gate_up", "down")]
@@ -89,4 +91,4 @@ def run(path: Path, options: bench.Options, input_format: str | None = "auto") -
         f"{notes['layer']}: the result is {_off(got, want):.2%} from the reference, and {_off(got, output):.2%} from "
         f"the unquantised layer (the reference itself is {_off(want, output):.2%} from it)."
     )
-    return Results(head, [row])
+    return Results(bench.survey(options), [row])

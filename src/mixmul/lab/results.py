@@ -4,17 +4,19 @@ from __future__ import annotations
 
 import statistics
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_args
 
+from mixmul.formats import FORMATS
 from mixmul.lab import console
-from mixmul.lab.cases import Case
+from mixmul.lab.cases import SCALES, Case, Kind
 from mixmul.lab.peers import UNQUANTISED
 from mixmul.plan import files
 
 OURS = "mixmul"
 HEADLINES = {"moe": "MoE layer", "gemm": "Dense product", "bmm": "Batched product"}
+_LIMITS = "copy_tbps", "tflops_8", "tflops_16"
 
 
 @dataclass(frozen=True)
@@ -60,7 +62,7 @@ class Results(NamedTuple):
         text = f"{self.head['device']}; {versions}" + (f"; commit {self.head['commit']}" if self.head["commit"] else "")
         if "copy_tbps" not in self.head:
             return text + "."
-        copy, narrow, wide = (figure(self.head[key]) for key in ("copy_tbps", "tflops_8", "tflops_16"))
+        copy, narrow, wide = (figure(self.head[key]) for key in _LIMITS)
         rates = f"{wide} TFLOPS" if narrow == wide else f"{narrow} TFLOPS ({wide} with 16-bit activations)"
         return f"{text}. The floor is from {copy} TB/s and {rates}, measured in the same run."
 
@@ -74,19 +76,41 @@ def load(path: Path) -> Results:
     top.one_of("version", [files.VERSION])
     head = top.child("machine")
     head.text("device"), head.child("versions")
-    rows = []
-    for entry in top.each("rows"):
-        case, times = entry.child("case").values, entry.child("us")
-        for name, us in times.values.items():
-            if type(us) not in (int, float) or not us > 0:
-                times.refuse(name, "a time above 0")
-        try:
-            case["shape"] = tuple(case.get("shape", ()))
-            entry.values["case"] = Case(**case)
-            rows.append(Row(**entry.values))
-        except TypeError as error:
-            raise ValueError(f"{entry.where} is not a row of `mixmul bench --json`: {error}") from None
+    rows = [_row(entry) for entry in top.each("rows")]
+    if any(row.us for row in rows) or head.values.keys() & _LIMITS:
+        for name in _LIMITS:
+            head.number(name)
     return Results({"commit": None, **head.values}, rows)
+
+
+def _row(entry: files.Fields) -> Row:
+    case = entry.child("case")
+    entry.only(known.name for known in fields(Row))
+    case.only(known.name for known in fields(Case))
+    if not isinstance(case.values.get("shape"), list):
+        case.refuse("shape", "a list")
+    found = Case(
+        case.text("suite"),
+        case.one_of("kind", get_args(Kind)),
+        case.text("title"),
+        tuple(case.values["shape"]),
+        case.count("tokens"),
+        case.one_of("weight_format", [*FORMATS, None]),
+        case.one_of("input_format", [*FORMATS, None]),
+        scales=case.one_of("scales", ["", *SCALES], ""),
+        **{flag: case.one_of(flag, [False, True], False) for flag in ("fast_accumulate", "skewed", "plain", "host")},
+    )
+    us, error, failed = map(entry.child, ("us", "error", "failed"))
+    return Row(
+        found,
+        entry.number("operations", zero=True),
+        entry.number("traffic", zero=True),
+        entry.one_of("backend", ["", "hopper", "triton", "torch"], ""),
+        {name: us.number(name) for name in us.values},
+        {name: error.number(name, zero=True) for name in error.values},
+        {name: failed.text(name) for name in failed.values},
+        entry.values.get("configs", {}),
+    )
 
 
 def figure(value: float | None) -> str:

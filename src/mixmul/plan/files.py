@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 import os
 import uuid
 from collections.abc import Iterable, Iterator, Mapping
@@ -39,6 +40,12 @@ class Fields:
         if type(value) not in (int, float) or not 1 <= value < 2**63 or value != int(value):
             self.refuse(name, "a whole number above 0")
         return int(value)
+
+    def number(self, name: str, zero: bool = False) -> float:
+        value: Any = self.values.get(name)
+        if type(value) not in (int, float) or not (0 < value < math.inf or (zero and value == 0)):
+            self.refuse(name, "0 or " * zero + "a number above 0")
+        return float(value)
 
     def text(self, name: str) -> str:
         value = self.values.get(name)

@@ -1,0 +1,122 @@
+"""`mixmul bench`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+from mixmul.cli.options import (
+    EP,
+    BackendName,
+    Ep,
+    Fast,
+    Format,
+    Hidden,
+    InputFormat,
+    ModelOption,
+    NumExperts,
+    Patience,
+    Ranks,
+    Shapes,
+    Tokens,
+    TopK,
+    Tp,
+    alone,
+    input_named,
+    known,
+)
+from mixmul.cli.subject import Subject
+from mixmul.lab import cases, console, machine
+
+
+def bench(
+    context: typer.Context,
+    suites: Annotated[list[str] | None, Argument(help=f"{', '.join(cases.SUITES)}, all, or ep.")] = None,
+    model: ModelOption = None,
+    shape: Shapes = None,
+    tokens: Tokens = None,
+    format: Format = None,
+    input_format: InputFormat = None,
+    fast_accumulate: Fast = False,
+    tp: Tp = 1,
+    ep: Ep = 1,
+    routing: Annotated[str | None, Option(help="uniform or skewed.")] = None,
+    only: Annotated[list[str] | None, Option(help="Keep the rows whose names have all of these words.")] = None,
+    names: Annotated[bool, Option("--list", help="Print the rows' names, and run nothing.")] = False,
+    peers: Annotated[bool, Option("--peers", help="Also run every peer that is installed.")] = False,
+    without: Annotated[list[str] | None, Option(help="Leave out this peer.")] = None,
+    backend: BackendName = None,
+    json: Annotated[Path | None, Option(help="Write the results here, as the rows finish.")] = None,
+    plot: Annotated[Path | None, Option(help="Draw the results here (.png, .svg or .pdf).")] = None,
+    against: Annotated[Path | None, Option(help="Compare with an earlier --json.")] = None,
+    show: Annotated[Path | None, Option(help="Take the results from an earlier --json, and run nothing.")] = None,
+    commit: Annotated[str | None, Option(help="The commit to record, for a copy outside its checkout.")] = None,
+    untimed: Annotated[bool, Option("--untimed", help="Only check the results, which fills the caches.")] = False,
+    jobs: Annotated[int, Option(min=1, max=256, help="With --untimed: processes side by side.")] = 1,
+    patience: Patience = 300.0,
+    capture: Annotated[Path | None, Option(help="Save a layer of --model, a Hugging Face model, here.")] = None,
+    prompt: Annotated[str, Option(help="For --capture.")] = "The history of computing begins with counting boards.",
+    layer: Annotated[int | None, Option(help="For --capture: which MoE layer. By default the middle one.")] = None,
+    replay: Annotated[Path | None, Option(help="Check and time a layer that --capture saved.")] = None,
+    ranks: Ranks = None,
+    hidden: Hidden = 7168,
+    top_k: TopK = 6,
+    experts: NumExperts = 256,
+) -> None:
+    """Check and time the kernels. With no arguments: a MoE layer that suits the machine."""
+    from mixmul.lab import bench, results
+    from mixmul.lab import replay as real
+
+    counts, shown = cases.parse_tokens(tokens), ["plot", "against"]
+    if suites == ["ep"]:
+        from mixmul.lab import bench_ep
+
+        alone(context, "bench ep", "suites", "tokens", "json", *EP)
+        return bench_ep.bench(ranks, counts or None, hidden, top_k, experts, json)
+    if capture:
+        alone(context, "--capture", "capture", "model", "prompt", "layer", "format")
+        if not model or len(model) > 1:
+            raise ValueError("--capture needs one --model: a name on the Hugging Face hub, or a folder")
+        return real.capture(capture, model[0], prompt, layer, format or "fp8_128x128")
+    alone(context, "this benchmark", *context.params.keys() - {"prompt", "layer", *EP})
+    if plot:
+        from mixmul.lab import plot as picture
+
+        picture.check_path(plot)
+        if untimed:
+            raise ValueError("--plot draws times, so it does not go with --untimed")
+    earlier = results.load(against) if against else None
+    options = bench.Options(known(backend), peers, not untimed, jobs, patience, commit, without or [])
+    if show:
+        alone(context, "--show", "show", *shown)
+        found = results.load(show)
+    elif replay:
+        alone(context, "--replay", "replay", "input_format", "backend", "untimed", "json", "commit", *shown)
+        found = real.run(replay, options, input_named(input_format, "auto"))
+        if json:
+            results.save(found, json)
+    else:
+        if suites and (format or input_format or tp > 1 or ep > 1) and not (model or shape):
+            raise ValueError("a suite has its own formats and sizes; choose others with --model or --shape")
+        chosen = cases.suites(suites or [], counts)
+        if not (suites or model or shape):
+            default, default_counts = cases.default(machine.device(backend).type == "cuda")
+            model, counts = [default], counts or default_counts
+        subject = Subject(model, shape, None, format, input_format, False, tp, ep)
+        for one in subject.models():
+            chosen += cases.layer("moe", one, counts or cases.TOKENS)
+        for sizes, weights, inputs in subject.weights():
+            chosen += cases.product(
+                "gemm" if len(sizes) == 2 else "bmm", sizes, counts or cases.TOKENS, weights, inputs
+            )
+        chosen = cases.select(chosen, only or [], routing, fast_accumulate)
+        if names:
+            return console.say("\n".join(f"{case.suite} {case.name}" for case in chosen))
+        found = bench.run(chosen, options, json)
+    results.show(found)
+    if earlier:
+        results.compare(found, earlier)
+    if plot:
+        picture.draw(found, plot)
+    raise typer.Exit(any(results.OURS in row.failed for row in found.rows))

@@ -1,0 +1,172 @@
+"""`mixmul check`, `tune`, `compile` and `info`: the commands about kernels and their configs."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated
+
+import torch
+import typer
+from typer import Option
+
+from mixmul import ops
+from mixmul.cli.options import (
+    EP,
+    BackendName,
+    Ep,
+    Fast,
+    Format,
+    Hidden,
+    InputFormat,
+    Jobs,
+    ModelNames,
+    NumExperts,
+    Patience,
+    Ranks,
+    ShapeFile,
+    Shapes,
+    Target,
+    Tokens,
+    TopK,
+    Tp,
+    alone,
+    known,
+)
+from mixmul.cli.subject import Subject
+from mixmul.lab import ahead, cases, console, machine, models, worker
+from mixmul.plan import tables
+from mixmul.plan.problem import LARGEST_BUCKET
+
+
+def check(
+    backend: BackendName = None,
+    case: Annotated[str | None, Option(help="Run one case again, as a failure printed it.")] = None,
+    seconds: Annotated[float, Option(min=0, help="Stop after about this long.")] = 60.0,
+) -> None:
+    """Check every config on this card: exact inputs, poisoned memory, repeated launches."""
+    from mixmul.lab.check import run
+
+    raise typer.Exit(not run(known(backend), case, seconds))
+
+
+def tune(
+    context: typer.Context,
+    model: ModelNames = None,
+    shape: Shapes = None,
+    shapes: ShapeFile = None,
+    tokens: Annotated[str | None, Option(help="Token counts. By default every bucket up to --max-tokens.")] = None,
+    max_tokens: Annotated[int, Option(min=1)] = 32768,
+    format: Format = None,
+    input_format: InputFormat = None,
+    fast_accumulate: Fast = False,
+    tp: Tp = 1,
+    ep: Ep = 1,
+    backend: BackendName = None,
+    table: Annotated[Path | None, Option(help="The table to add to. By default yours for this card.")] = None,
+    budget: Annotated[float | None, Option(min=0, help="Stop after about so many seconds.")] = None,
+    limit: Annotated[int | None, Option(min=1, help="Try only the cost model's first so many configs.")] = None,
+    again: Annotated[bool, Option("--again", help="Also tune what the table has already.")] = False,
+    dump: Annotated[Path | None, Option(help="Write every candidate's time here, as JSON.")] = None,
+    score: Annotated[int | None, Option(metavar="SEED", help="Only score the cost model, on 30 random shapes.")] = None,
+    jobs: Jobs = None,
+    patience: Patience = 120.0,
+    ranks: Ranks = None,
+    hidden: Hidden = 7168,
+    top_k: TopK = 6,
+    experts: NumExperts = 256,
+) -> None:
+    """Find the fastest right configs for models, shapes or a program's shapes. `tune ep` tunes the exchanges."""
+    from mixmul.lab import heat, tune
+
+    if model == ["ep"]:
+        from mixmul.lab import tune_ep
+
+        alone(context, "tune ep", "model", "tokens", *EP)
+        return tune_ep.tune(ranks, cases.parse_tokens(tokens) or None, hidden, top_k, experts)
+    alone(context, "tuning products", *context.params.keys() - EP)
+    if tokens is not None:
+        alone(context, "--tokens", *context.params.keys() - {"max_tokens"})
+    card = ahead.card_for(None)
+    layout = ahead.layouts(card, known(backend))
+    if score is None:
+        subject = Subject(model, shape, shapes, format, input_format, fast_accumulate, tp, ep)
+        wanted = subject.problems(subject.counts(tokens) or max_tokens, layout)
+        table = table or tables.user_folder() / tables.file_name(card.name)
+    else:
+        alone(context, "--score", "score", "backend", "budget", "limit", "dump", "jobs", "patience")
+        wanted = dict(tune.unseen(score, layout))
+    if not wanted:
+        raise ValueError("there is nothing to tune: name a model, a --shape, or a --shapes file that lists some")
+    if machine.device(backend).type != "cuda":
+        raise ValueError("tuning needs a GPU and its kernels; the PyTorch path has no configs")
+    tasks = [heat.Task(p, ahead.backend_of(p, card, backend), ops.backend_named, k) for p, k in wanted.items()]
+    seconds = math.inf if budget is None else budget
+    outcomes = tune.run(
+        tasks, card, tune.Options(table, dump, seconds, limit, again, jobs or worker.processors(), patience)
+    )
+    right = tune.report(outcomes)
+    if table:
+        console.say(f"The table is {table}.")
+    else:
+        tune.score(outcomes)
+    raise typer.Exit(not right)
+
+
+def compile_ahead(
+    model: ModelNames = None,
+    shape: Shapes = None,
+    shapes: ShapeFile = None,
+    format: Format = None,
+    input_format: InputFormat = None,
+    fast_accumulate: Fast = False,
+    tp: Tp = 1,
+    ep: Ep = 1,
+    dtype: Annotated[str, Option(help="Of tokens and results: bfloat16, float16 or float32.")] = "bfloat16",
+    target: Target = None,
+    backend: BackendName = None,
+    jobs: Jobs = None,
+) -> None:
+    """Fill the kernel cache for a model, with no GPU. With no model: build one of each kind of kernel."""
+    if dtype not in ("bfloat16", "float16", "float32"):
+        raise ValueError(f"--dtype is {dtype!r}; it must be bfloat16, float16 or float32")
+    if known(backend) == "torch":
+        raise ValueError("--backend is torch, which has no kernels to compile")
+    card = ahead.card_for(target)
+    exchanged: Sequence[models.Model | None]
+    if subject := Subject(model, shape, shapes, format, input_format, fast_accumulate, tp, ep):
+        # With any number of a token's experts, which is also what `Experts.warmup` builds.
+        exchanged = layers = [replace(one, expert_parallel=True) for one in subject.models()]
+        problems = subject.problems(LARGEST_BUCKET, ahead.layouts(card, backend), layers)
+        orders = ahead.every_config(list(problems), card, backend)
+        if not orders:
+            raise ValueError(f"{shapes} lists no shapes")
+    else:
+        orders, exchanged = ahead.families(card, backend), [] if backend == "hopper" else [None]
+    raise typer.Exit(not ahead.run(orders, card, jobs or worker.processors(), getattr(torch, dtype), exchanged, ep))
+
+
+def info(
+    model: ModelNames = None,
+    shape: Shapes = None,
+    shapes: ShapeFile = None,
+    tokens: Tokens = None,
+    format: Format = None,
+    input_format: InputFormat = None,
+    fast_accumulate: Fast = False,
+    tp: Tp = 1,
+    ep: Ep = 1,
+    target: Target = None,
+    card: Annotated[str | None, Option(help="Look in the tables of this card, such as 'NVIDIA H200'.")] = None,
+    backend: BackendName = None,
+) -> None:
+    """Show the device, backends, caches and tables; for a model or shape, its configs and who chose them."""
+    from mixmul.lab import info
+
+    subject = Subject(model, shape, shapes, format, input_format, fast_accumulate, tp, ep)
+    device = ahead.card_for(target)
+    device = replace(device, name=card or device.name)
+    problems = subject.problems(subject.counts(tokens) or cases.TOKENS, ahead.layouts(device, known(backend)))
+    info.overview(backend)
+    if problems:
+        info.choices(list(problems), device, backend)
