@@ -3,6 +3,7 @@
 import copy
 import io
 import pickle
+from itertools import accumulate
 
 import ml_dtypes
 import numpy as np
@@ -11,7 +12,7 @@ import torch
 
 import mixmul
 from mixmul import FORMATS, QTensor
-from mixmul.formats import codec, qtensor
+from mixmul.formats import LAYOUTS, codec, qtensor
 
 ELEMENTS = {"e4m3": ml_dtypes.float8_e4m3fn, "e2m1": ml_dtypes.float4_e2m1fn}
 BYTES = torch.arange(256, dtype=torch.uint8)
@@ -168,6 +169,27 @@ def test_indexing_takes_experts_or_rows():
 def saved_and_loaded(q):
     torch.save(q, file := io.BytesIO())
     return torch.load(io.BytesIO(file.getvalue()), weights_only=True)
+
+
+@pytest.mark.parametrize(
+    ("name", "layout"),
+    [
+        ("fp8_128x128", "hopper8_halves"),
+        ("fp8_tensor", "triton_16x16_fnuz"),
+        ("mxfp4", "hopper8_interleaved"),
+        ("mxfp4", "triton_rows_run2"),
+        ("int4_1x32", "hopper16"),
+    ],
+)
+def test_a_stack_is_laid_out_in_parts_with_less_scratch_than_its_size(name, layout, monkeypatch):
+    monkeypatch.setattr(qtensor, "LEAST_PACKED", 1)
+    w = mixmul.quantize(random(17, 256, 256), name)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
+        q = w.in_layout(layout)
+    events = sorted(profile.profiler.kineto_results.events(), key=lambda event: event.start_ns())
+    peak = max(accumulate(event.nbytes() for event in events if event.name() == "[memory]"))
+    assert q.nbytes <= peak < q.nbytes + w.nbytes
+    assert same_bytes(q, QTensor.wrap(*LAYOUTS[layout].pack(w), name, w.shape, layout))
 
 
 @pytest.mark.parametrize("name", ["fp8_128x128", "mxfp4"])

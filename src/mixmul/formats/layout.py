@@ -23,7 +23,10 @@ class Layout(ABC):
 
     @abstractmethod
     def pack(self, w: QTensor) -> tuple[torch.Tensor, torch.Tensor]:
-        """The data and scale tensors of a plain weight [..., N, K] in this layout, on the weight's device."""
+        """The data and scale tensors of a plain weight [..., N, K] in this layout, on the weight's device.
+
+        Both are contiguous and keep the leading axes, and no matrix's bytes depend on another's.
+        """
 
     @abstractmethod
     def unpack(self, w: QTensor) -> tuple[torch.Tensor, torch.Tensor]:

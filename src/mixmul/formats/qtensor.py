@@ -11,10 +11,11 @@ from torch import Tensor
 
 from mixmul.formats import codec, stored
 from mixmul.formats.format import FORMATS, Format, format_named
-from mixmul.formats.layout import LAYOUTS, PLAIN
+from mixmul.formats.layout import LAYOUTS, PLAIN, Layout
 
 # Elements that are converted at a time. Float temporaries stay in a CPU's cache, and small beside a GPU's memory.
 CPU_PIECE, GPU_PIECE = 1 << 19, 1 << 25
+LEAST_PACKED = 1 << 20  # bytes that are worth the launches of laying them out
 
 
 class QTensor:
@@ -79,7 +80,7 @@ class QTensor:
             return self
         if layout == PLAIN:
             return self.plain()
-        return QTensor.wrap(*LAYOUTS[layout].pack(self.plain()), self.format, self.shape, layout)
+        return QTensor.wrap(*_packed(self.plain(), LAYOUTS[layout]), self.format, self.shape, layout)
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
         """The values, computed in float32 (in float64 if that is asked for) and rounded to `dtype`."""
@@ -143,6 +144,19 @@ class Preshuffled(QTensor):
 
 
 torch.serialization.add_safe_globals([QTensor, Preshuffled])
+
+
+def _packed(w: QTensor, layout: Layout) -> tuple[Tensor, Tensor]:
+    """A layout's temporaries are up to five times what it is given, so it is given an eighth of a stack at a time."""
+    count = w.shape[0]
+    step = max(count // 8, LEAST_PACKED * count // max(w.nbytes, 1), 1)
+    if w.ndim == 2 or step >= count:
+        return layout.pack(w)
+    data, scale = (part.new_empty(count, *part.shape[1:]) for part in layout.pack(w[:1]))
+    for first in range(0, count, step):
+        some = slice(first, first + step)
+        data[some], scale[some] = layout.pack(w[some])
+    return data, scale
 
 
 def quantize(x: Tensor, format: str) -> QTensor:
