@@ -9,7 +9,8 @@ from transformers import CompileConfig
 
 import mixmul
 import mixmul.hf
-from mixmul.hf.modules import GroupedLinear, experts_activation
+from mixmul.hf.arithmetic import experts_activation
+from mixmul.hf.modules import GroupedLinear
 
 from . import tiny
 
@@ -177,9 +178,12 @@ def test_float_weights_are_freed_as_it_goes(monkeypatch):
         (dict(experts="fp5"), "experts='fp5'"),
         (dict(experts="fp8_1x128"), "experts='fp8_1x128'"),
         (dict(experts="mxfp4", linears="int8_row", input_format="fp8_row"), "linears='int8_row'"),
+        (dict(device="gpu"), "device is 'gpu'"),
+        (dict(device=99), "device is 99"),
+        (dict(device=torch.float16), "device is torch.float16"),
     ],
 )
-def test_bad_formats_change_nothing(options, message):
+def test_bad_options_change_nothing(options, message):
     model = tiny.model()
     with pytest.raises(ValueError, match=message):
         mixmul.hf.convert(model, **options)
@@ -193,6 +197,11 @@ def test_bad_models_are_refused():
         mixmul.hf.convert(tiny.model().to("meta"))
 
 
+def test_linear_layers_of_another_class_are_reported():
+    with pytest.warns(UserWarning, match="Conv1D, not a plain linear layer"):
+        assert not mixmul.hf.convert(tiny.model("gpt2"), None, "fp8_row").converted
+
+
 def test_a_second_call_does_not_quantise_again():
     model, once = tiny.model(), tiny.model()
     mixmul.hf.convert(once, "fp8_row", "int8_row")
@@ -201,6 +210,15 @@ def test_a_second_call_does_not_quantise_again():
         mixmul.hf.convert(model, "mxfp4", "int8_row")
     tiny.same_bits(model, once)
     assert model.config.quantization_config == once.config.quantization_config
+
+
+@pytest.mark.parametrize("kind", ["gpt_oss", "deepseek_v4"])
+def test_a_model_in_float64(kind):
+    wide, narrow = tiny.model(kind).double(), tiny.model(kind)
+    for model in wide, narrow:
+        mixmul.hf.convert(model, "int8_row", "int8_row", None)
+    assert wide(tiny.TOKENS).logits.dtype == torch.float64
+    assert tiny.error(tiny.logits(wide), tiny.logits(narrow)) < 0.03
 
 
 def test_copies_and_casts_keep_the_weights():

@@ -1,5 +1,6 @@
 import math
 import re
+import shutil
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -11,7 +12,7 @@ from typer.testing import CliRunner
 
 import mixmul.hf
 from mixmul.cli import app
-from mixmul.hf import command
+from mixmul.hf import command, cost
 
 from . import tiny
 
@@ -45,7 +46,7 @@ def test_it_prints_what_the_converted_model_says_to_the_chat(folder):
 
 
 def test_coarser_formats_cost_more(folder, tmp_path):
-    (tmp_path / "text").write_text(" ".join(f"w{i * i % 61}" for i in range(command.WINDOW + 8)))
+    (tmp_path / "text").write_text(" ".join(f"w{i * i % 61}" for i in range(cost.WINDOW + 8)))
     costs = []
     for format in ("int8_row", "mxfp4"):
         report = generate(folder, "w3", "--experts", format, "--compare", tmp_path / "text", "--max-new-tokens", 1)
@@ -64,7 +65,7 @@ def test_the_cost_of_known_distributions():
 
     original = [torch.tensor([[0.8, 0.2, 0.0], [0.6, 0.2, 0.2]]).log()]
     kl = (0.8 * math.log(0.8 / 0.25) + 0.2 * math.log(0.2 / 0.75)) / 2
-    assert command.cost(original, Model(), torch.zeros(2)) == (pytest.approx(kl), 0.5, 2)
+    assert cost.cost(original, Model(), torch.zeros(2)) == (pytest.approx(kl), 0.5, 2)
 
 
 @pytest.mark.parametrize(
@@ -81,6 +82,31 @@ def test_the_cost_of_known_distributions():
 def test_bad_options_are_refused_before_the_model_is_opened(options, message, tmp_path):
     with pytest.raises(ValueError, match=message):
         command.run(str(tmp_path), "w3", **options)
+
+
+def test_a_text_from_windows_costs_the_same_or_is_named(folder, tmp_path):
+    def report(encoding):
+        (tmp_path / "text").write_text("w5 w6\nw7", encoding=encoding, newline=None if encoding == "utf-8" else "\r\n")
+        arguments = "--experts", "mxfp4", "--compare", tmp_path / "text", "--max-new-tokens", 1
+        return re.search("against the original.*", generate(folder, "w3", *arguments).stderr)[0]
+
+    assert report("utf-8-sig") == report("utf-8")
+    (tmp_path / "text").write_text("w5", encoding="utf-16")
+    with pytest.raises(ValueError, match="text, which must be saved as UTF-8"):
+        command.run(str(folder), "w3", "mxfp4", compare=tmp_path / "text")
+
+
+def test_the_text_stays_within_the_models_positions(folder, tmp_path):
+    tiny.write(shutil.copytree(folder, tmp_path, dirs_exist_ok=True), max_position_embeddings=6)
+    assert "3 tokens on" in generate(tmp_path, "w3").stderr
+    with pytest.raises(ValueError, match=r"has 6 tokens, and .* reads 6"):
+        command.run(str(tmp_path), "w3 w3 w3 w3")
+
+
+def test_a_model_with_no_head_is_refused(folder, tmp_path):
+    tiny.model("granitemoe").model.save_pretrained(shutil.copytree(folder, tmp_path, dirs_exist_ok=True))
+    with pytest.raises(ValueError, match="GraniteMoeModel, which does not generate"):
+        command.run(str(tmp_path), "w3")
 
 
 @pytest.mark.hub

@@ -346,6 +346,11 @@ def compressed(weights, inputs=None, **more):
         (compressed(dict(type="float", num_bits=4, strategy="tensor_group", group_size=16)), "fp4.*tensor_group of 16"),
         (compressed(INT8, INT8 | dict(num_bits=4)), "activations of int4.*pass input_format"),
         (compressed(INT8, transform_config={"config_groups": {"r1": {}}}), "transform_config"),
+        (dict(quant_method="compressed-tensors"), "lacks 'config_groups'"),
+        (compressed(dict(num_bits=8)), "lacks 'type'"),
+        (compressed(INT8) | dict(config_groups={"0": group(INT8, targets=["re:*"])}), r"pattern '\*'"),
+        (FP8 | dict(weight_block_size=128), "wrong type"),
+        (dict(quant_method=["fp8"]), r"quant_method \['fp8'\]"),
     ],
 )
 def test_another_scheme_is_named(quantization, message, folder):
@@ -370,6 +375,29 @@ def test_a_cut_off_file_is_named(kept, folder):
         mixmul.hf.load(folder)
 
 
+@pytest.mark.parametrize("file", ["config.json", "generation_config.json", "model.safetensors.index.json"])
+def test_an_edited_file_loads_the_same_or_is_named(file, folder, master):
+    shard(folder)
+    text = (folder / file).read_text()
+    for edited in (text.encode("utf-8-sig"), text.encode("utf-16"), b"", b"[]", text.encode()[:-2] + b",}"):
+        (folder / file).write_bytes(edited)
+        try:
+            model = mixmul.hf.load(folder)
+        except ValueError as error:
+            assert str(folder / file) in str(error)
+        else:
+            tiny.same_bits(model, mixmul.hf.load(master))
+
+
+def test_a_wrong_path_or_config_is_named(folder):
+    for path, message in (folder / "gone", "no folder"), (folder / "config.json", "a file"), (folder.parent, "no conf"):
+        with pytest.raises(OSError, match=message):
+            mixmul.hf.load(path)
+    tiny.write(folder, hidden_size="256")
+    with pytest.raises(ValueError, match="hidden_size"):
+        mixmul.hf.load(folder)
+
+
 def test_only_safetensors_are_read(folder):
     (folder / "model.safetensors").rename(folder / "pytorch_model.bin")
     with pytest.raises(OSError, match="only safetensors"):
@@ -391,6 +419,9 @@ def test_options_reach_transformers(folder):
     assert (model.dtype, model.config._attn_implementation) == (torch.bfloat16, "eager")
     assert model.generation_config.eos_token_id == [3, 5]
     assert not any(module.training for module in model.modules())
+    assert mixmul.hf.load(folder.parent, subfolder=folder.name, torch_dtype=torch.float16).dtype == torch.float16
+    with pytest.raises(TypeError, match="quantization_config"):
+        mixmul.hf.load(folder, quantization_config=FineGrainedFP8Config(dequantize=True))
     with pytest.raises(ValueError, match="offloads"):
         mixmul.hf.load(folder, device_map={"model": "cpu", "lm_head": "disk"})
 
@@ -405,11 +436,11 @@ def test_device_map(device_map, master):
 
 
 def write_deep(folder, layers, blocks):
-    """Writes layers of 147 kB for each block of the intermediate size. Gives the size of the file and of a layer."""
-    tiny.model(num_hidden_layers=layers).save_pretrained(folder)
+    """Writes layers of 393 kB for each block of the intermediate size. Gives the size of the file and of a layer."""
+    tiny.model(num_hidden_layers=layers, num_local_experts=8).save_pretrained(folder)
     stored = {key: tensor for key, tensor in tiny.read(folder).items() if ".experts." not in key}
     for layer in range(layers):
-        for expert in range(3):
+        for expert in range(8):
             for name, shape in (("gate", (blocks, 1)), ("up", (blocks, 1)), ("down", (1, blocks))):
                 key = f"model.layers.{layer}.mlp.experts.{expert}.{name}_proj.weight"
                 stored[key] = torch.zeros([128 * size for size in shape], dtype=torch.float8_e4m3fn)
@@ -425,7 +456,7 @@ def resident(name):
 
 @pytest.mark.skipif(sys.platform != "linux" or torch.cuda.is_available(), reason="reads /proc; a GPU has its own test")
 def test_loading_peaks_at_the_checkpoint_and_one_layer(master, tmp_path):
-    size, layer = write_deep(tmp_path, layers=8, blocks=86)
+    size, layer = write_deep(tmp_path, layers=8, blocks=32)
     mixmul.hf.load(master)  # imports all that loading needs
     gc.collect()
     ctypes.CDLL(None).malloc_trim(0)  # or loading could hide in memory that earlier tests freed
@@ -438,7 +469,7 @@ def test_loading_peaks_at_the_checkpoint_and_one_layer(master, tmp_path):
 
 @pytest.mark.gpu
 def test_loading_peaks_at_the_checkpoint_and_one_layer_on_a_gpu(tmp_path):
-    size, layer = write_deep(tmp_path, layers=2, blocks=2048)  # preshuffling needs 100 MB, however small the layer
+    size, layer = write_deep(tmp_path, layers=2, blocks=64)
     before = torch.cuda.memory_stats().get("requested_bytes.all.current", 0)
     torch.cuda.reset_peak_memory_stats()
     mixmul.hf.load(tmp_path, device_map="cuda")

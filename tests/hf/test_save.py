@@ -2,7 +2,14 @@ import json
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, CompressedTensorsConfig, FineGrainedFP8Config, Mxfp4Config
+from transformers import (
+    AutoModel,
+    AutoModelForCausalLM,
+    AutoModelForSequenceClassification,
+    CompressedTensorsConfig,
+    FineGrainedFP8Config,
+    Mxfp4Config,
+)
 
 import mixmul.hf
 from mixmul.formats import PAIRS
@@ -36,6 +43,27 @@ def test_odd_sizes_in_shards(format, tmp_path):
     model.model.rotary_emb = tiny.model().model.rotary_emb  # which the cast rounded, and which is not saved
     round_trip(model, tmp_path, max_shard_size="50KB")
     assert (tmp_path / "model.safetensors.index.json").exists()
+
+
+@pytest.mark.parametrize("auto", [AutoModel, AutoModelForSequenceClassification])
+def test_a_model_comes_back_in_its_own_class(auto, tmp_path):
+    model = auto.from_config(tiny.model().config)
+    mixmul.hf.convert(model, "mxfp4", "fp8_row")
+    model.save_pretrained(tmp_path)
+    again = mixmul.hf.load(tmp_path)
+    assert type(again) is type(model)
+    tiny.same_bits(again, model)
+
+
+def test_what_an_older_save_left_is_never_loaded(tmp_path):
+    model = tiny.model()
+    model.save_pretrained(tmp_path, max_shard_size="200KB")
+    model.save_pretrained(tmp_path)  # leaves the index
+    tiny.same_bits(mixmul.hf.load(tmp_path), model)
+    mixmul.hf.convert(model)
+    model.save_pretrained(tmp_path, max_shard_size="200KB")  # leaves the floats
+    with pytest.raises(ValueError, match=r"both model\.safetensors and shards"):
+        mixmul.hf.load(tmp_path)
 
 
 def test_a_float_checkpoint_converted_and_saved_over_itself(tmp_path):

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from mixmul import __version__, cli, ops
-from mixmul.lab import ahead, models, replay
+from mixmul.lab import ahead, machine, models, replay, tune
 from mixmul.plan import choice, tables
 
 CONFIG = {"num_experts": 8, "num_experts_per_tok": 2, "hidden_size": 256, "moe_intermediate_size": 128}
@@ -122,6 +122,20 @@ def test_info_says_who_chose(mixmul, tmp_path):
     assert ["the cost model" in row for row in rows] == [False, True]
     assert "No table names" not in printed
     assert "No table names 'my-card'" in mixmul("info --shape 256x256 --target sm_90 --card my-card")[1]
+
+
+def test_tune_and_compile_get_the_work_that_is_named(mixmul, monkeypatch):
+    pytest.importorskip("cuda.bindings")
+    calls = []
+    monkeypatch.setattr(machine, "device", lambda backend: torch.device("cuda"))
+    monkeypatch.setattr(tune, "run", lambda *arguments: calls.append(arguments) or [])
+    monkeypatch.setattr(ahead, "run", lambda *arguments: calls.append(arguments) or True)
+    assert mixmul("tune config.json --ep 2 --shape 2x64x64 --tokens 3 --format mxfp4")[0] == 0
+    posed = [(t.problem.op, t.problem.weight_format, t.problem.m, t.problem.groups, t.top_k) for t in calls[0][0]]
+    assert posed == [("bmm", "mxfp4", 3, 2, 1), ("gate_up", "mxfp4", 6, 4, 2), ("down", "mxfp4", 6, 4, 2)]
+    assert mixmul("compile config.json --ep 2 --dtype float16")[0] == 0
+    orders, _, _, dtype, (exchanged,), ranks = calls[1]
+    assert (min(order.problem.m for order in orders), dtype, exchanged.hidden, ranks) == (1, torch.float16, 256, 2)
 
 
 def test_a_captured_layer_replays(mixmul, tmp_path, monkeypatch):

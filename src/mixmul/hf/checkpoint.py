@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 from collections import defaultdict
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -82,14 +83,21 @@ def _paths(name: str, hub: dict[str, Any]) -> list[str]:
     def optional(file: str) -> str | None:
         return cached_file(name, file, _raise_exceptions_for_missing_entries=False, **hub)
 
-    if single := optional(SAFE_WEIGHTS_NAME):
+    single = optional(SAFE_WEIGHTS_NAME)
+    index = None if single and not Path(name).is_dir() else optional(SAFE_WEIGHTS_INDEX_NAME)
+    if not index:
+        if not single:
+            raise OSError(f"{name} has no {SAFE_WEIGHTS_NAME} or {SAFE_WEIGHTS_INDEX_NAME}; only safetensors are read")
         return [single]
-    if not (index := optional(SAFE_WEIGHTS_INDEX_NAME)):
-        raise OSError(f"{name} has no {SAFE_WEIGHTS_NAME} or {SAFE_WEIGHTS_INDEX_NAME}; only safetensors are read")
     try:
-        files = sorted(set(json.loads(Path(index).read_bytes())["weight_map"].values()))
-    except (ValueError, KeyError) as error:
+        files = sorted(set(map(os.fspath, json.loads(Path(index).read_bytes())["weight_map"].values())))
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise ValueError(f"{index} is cut off or damaged: {error!r}") from None
+    if single:
+        # Saving over a checkpoint deletes its shards, but neither its index nor its single file.
+        if SAFE_WEIGHTS_NAME not in files and all(map(optional, files)):
+            raise ValueError(f"{name} has both {SAFE_WEIGHTS_NAME} and shards; delete whichever is from an older save")
+        return [single]
     for file in files:
         if Path(file).is_absolute() or ".." in Path(file).parts:
             raise ValueError(f"{index} names {file!r}, which is outside the checkpoint")

@@ -2,49 +2,23 @@
 
 from __future__ import annotations
 
+import math
 import time
-from collections.abc import Iterator
+import warnings
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import typer
 from torch import Tensor
-from transformers import AutoTokenizer, PreTrainedModel, TextStreamer
+from transformers import TextStreamer
 
 from mixmul.formats import format_named
-from mixmul.hf.converting import check_formats, convert
+from mixmul.hf import source
+from mixmul.hf.converting import check_formats, convert, device_named
+from mixmul.hf.cost import MOST_TOKENS, cost, logits
 from mixmul.hf.loading import load
 from mixmul.hf.modules import quantized_modules
-
-WINDOW = 512  # tokens of a text that the model reads at a time
-MOST_TOKENS = 8 * WINDOW  # the original's logits are kept on the host for all of them
-
-
-class Cost(NamedTuple):
-    """How far a model's next-token distributions are from the original's, as means over the tokens of a text."""
-
-    kl: float  # KL(original ‖ quantised), in nats
-    top1: float  # the share of tokens where both make the same first choice
-    tokens: int
-
-
-def logits(model: PreTrainedModel, tokens: Tensor) -> Iterator[Tensor]:
-    """The logits for a text's tokens [T], on the CPU, a window at a time."""
-    for window in tokens.split(WINDOW):
-        with torch.no_grad():
-            found = model(window[None].to(model.device), use_cache=False).logits[0].cpu()
-        yield found
-
-
-def cost(original: list[Tensor], model: PreTrainedModel, tokens: Tensor) -> Cost:
-    """Compares a model with the `logits` that its original gave for the same tokens."""
-    kl = same = 0.0
-    for before, after in zip(original, logits(model, tokens), strict=True):
-        p, q = before.float().log_softmax(-1), after.float().log_softmax(-1)
-        kl += torch.where(p.isneginf(), 0, p.exp() * (p - q)).sum().item()
-        same += (p.argmax(-1) == q.argmax(-1)).sum().item()
-    return Cost(kl / len(tokens), same / len(tokens), len(tokens))
 
 
 class _Streamer(TextStreamer):
@@ -79,20 +53,32 @@ def run(
     converts = bool(experts or linears)
     if compare and not converts:
         raise ValueError("--compare measures what quantising costs, so it needs --experts or --linears")
-    text = compare.read_text(encoding="utf-8") if compare else ""
-    place = _device(device)
+    text = _read_text(compare) if compare else ""
+    place = device_named(device or ("cuda" if torch.cuda.is_available() else "cpu"), "--device")
 
-    tokenizer = AutoTokenizer.from_pretrained(model, trust_remote_code=trust_remote_code)
+    model = source.located(model)
+    config, _ = source.read_config(model, trust_remote_code)
+    if compare and config.is_encoder_decoder:
+        raise ValueError(f"--compare needs a model that continues a text, and {model} has an encoder")
+    tokenizer = source.read_tokenizer(model, trust_remote_code)
     inputs = _prompt_tokens(tokenizer, prompt)
+    length, longest = inputs.input_ids.shape[1], getattr(config.get_text_config(), "max_position_embeddings", None)
+    if not 0 < length < (longest or math.inf):
+        raise ValueError(f"the prompt has {length} tokens" + f", and {model} reads {longest} at most" * (length > 0))
+    max_new_tokens = min(max_new_tokens, longest - length) if longest else max_new_tokens
     tokens = tokenizer(text, return_tensors="pt").input_ids[0, :MOST_TOKENS]
     if compare and not (text.strip() and len(tokens)):
         raise ValueError(f"{compare} has no text to compare on")
     # Floats that are about to be quantised wait on the host, unless the original has to run.
     first = "cpu" if converts and not compare else place
     loaded: Any = load(model, input_format, device_map=first, trust_remote_code=trust_remote_code)
+    if not loaded.can_generate():
+        raise ValueError(f"{model} is a {type(loaded).__name__}, which does not generate text")
     original = list(logits(loaded, tokens)) if compare else []
     if converts:
-        _say(str(convert(loaded, experts, linears, input_format, device=place)))
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "mixmul.hf.convert")  # it repeats the report
+            _say(str(convert(loaded, experts, linears, input_format, device=place)))
     if not any(quantized_modules(loaded)):
         _say("nothing in this model is quantised, so mixmul's kernels do not run; see --experts and --linears")
     if compare:
@@ -101,14 +87,11 @@ def run(
     _generate(loaded, tokenizer, inputs.to(place), max_new_tokens)
 
 
-def _device(name: str | None) -> torch.device:
+def _read_text(path: Path) -> str:
     try:
-        device = torch.device(name or ("cuda" if torch.cuda.is_available() else "cpu"))
-    except RuntimeError:
-        raise ValueError(f"--device is {name!r}; it must be cpu, cuda or cuda:N") from None
-    if device.type != "cpu" and (device.type != "cuda" or (device.index or 0) >= torch.cuda.device_count()):
-        raise ValueError(f"--device is {name!r}, but this machine has the CPU and {torch.cuda.device_count()} GPUs")
-    return device
+        return path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise ValueError(f"--compare is {path}, which must be saved as UTF-8: {error}") from None
 
 
 def _prompt_tokens(tokenizer: Any, prompt: str) -> Any:

@@ -10,10 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
+from transformers.pytorch_utils import Conv1D
 
 from mixmul.formats import FORMATS, QTensor, paired_input
-from mixmul.hf import modules
-from mixmul.hf.modules import MATRICES, Unsupported
+from mixmul.hf import arithmetic, modules
+from mixmul.hf.arithmetic import MATRICES, Unsupported
 from mixmul.hf.saving import MixmulQuantizer, publish
 from mixmul.nn import Experts
 from mixmul.ops import quantize
@@ -54,6 +55,7 @@ def convert(
     """
     check_formats(experts, linears, input_format)
     _check_model(model)
+    device = None if device is None else device_named(device, "device")
     report = Report()
     try:
         # Paths, not modules: a list of those would keep every replaced float weight alive.
@@ -64,7 +66,7 @@ def convert(
                     _convert_experts(module, experts, input_format, device)
                     modules.drop_hub_kernel(model.get_submodule(path.rpartition(".")[0]))
                     report.converted[path] = experts
-                elif linears and isinstance(module, nn.Linear):
+                elif linears and isinstance(module, nn.Linear | Conv1D):
                     _convert_linear(model, path, linears, input_format, device)
                     report.converted[path] = linears
             except Unsupported as reason:
@@ -88,6 +90,17 @@ def check_formats(experts: str | None, linears: str | None, input_format: str | 
                 raise ValueError(f"{argument}={format!r}: {error}") from None
 
 
+def device_named(name: torch.device | str | int, argument: str) -> torch.device:
+    """The CPU, or a GPU that this machine has."""
+    try:
+        device = torch.device("cuda", name) if isinstance(name, int) else torch.device(name)
+    except (RuntimeError, TypeError):
+        raise ValueError(f"{argument} is {name!r}; it must be cpu, cuda or cuda:N") from None
+    if device.type != "cpu" and (device.type != "cuda" or (device.index or 0) >= torch.cuda.device_count()):
+        raise ValueError(f"{argument} is {name!r}, but this machine has the CPU and {torch.cuda.device_count()} GPUs")
+    return device
+
+
 def _check_model(model: PreTrainedModel) -> None:
     if not isinstance(model, PreTrainedModel):
         raise TypeError(f"model is a {type(model).__name__}; it must be a transformers model")
@@ -103,21 +116,21 @@ def _check_model(model: PreTrainedModel) -> None:
 
 def _holds_experts(path: str, module: nn.Module) -> bool:
     named = path.endswith(".experts") or type(module).__name__.endswith("Experts")
-    return (named or modules.follows_interface(module)) and not isinstance(module, Experts)
+    return (named or arithmetic.follows_interface(module)) and not isinstance(module, Experts)
 
 
 def _convert_experts(module: Any, format: str, input_format: str | None, device: Device) -> None:
     if hasattr(module, "quantized"):
         raise Unsupported(f"it is {module.quantized.gate_up.format} already")
-    gating = modules.experts_activation(module)
-    gate_up, down = (_quantized(modules.experts_matrix(module, name), format, device) for name in MATRICES)
+    gating = arithmetic.experts_activation(module)
+    gate_up, down = (_quantized(arithmetic.experts_matrix(module, name), format, device) for name in MATRICES)
     modules.install_experts(module, gate_up, down, gating, input_format, down.shape[-1])
 
 
 def _convert_linear(model: PreTrainedModel, path: str, format: str, input_format: str | None, device: Device) -> None:
-    if role := modules.kept_role(model, path):
+    if role := arithmetic.kept_role(model, path):
         raise Unsupported(role)
-    groups = modules.linear_groups(model, path, format)
+    groups = arithmetic.linear_groups(model, path, format)
     w = _quantized(model.get_parameter(f"{path}.weight").detach(), format, device)
     modules.install_linear(model, path, w, groups, input_format)
 

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
@@ -56,19 +57,34 @@ class Scheme(NamedTuple):
     per_tensor: bool
 
 
+@contextmanager
+def _reading_config() -> Iterator[None]:
+    """The readers take a config to be as its maker writes it. This speaks for them where it is not."""
+    try:
+        yield
+    except KeyError as error:
+        raise ValueError(f"the quantization_config in config.json lacks {error}") from None
+    except re.error as error:
+        raise ValueError(f"the quantization_config in config.json has the pattern {error.pattern!r}: {error}") from None
+    except (TypeError, AttributeError) as error:
+        raise ValueError(f"the quantization_config in config.json has a value of the wrong type: {error}") from error
+
+
 class Schemes:
     """Says how each quantised weight of one checkpoint is stored. Its tensors say whether it is quantised at all."""
 
     def __init__(self, config: Json | None, input_format: str | None) -> None:
         self.config, self.input_format = config or {}, input_format
-        self.method = self.config.get("quant_method")
-        if config and self.method not in _READERS:
-            raise ValueError(f"the checkpoint has quant_method {self.method!r}; mixmul reads {', '.join(_READERS)}")
-        if self.config.get("transform_config"):
-            raise ValueError("the checkpoint has a transform_config; mixmul does not rotate activations")
-        if (sparsity := (self.config.get("sparsity_config") or {}).get("format", "dense")) != "dense":
-            raise ValueError(f"the checkpoint has the sparsity format {sparsity!r}; mixmul reads dense weights")
+        with _reading_config():
+            self.method = self.config.get("quant_method")
+            if config and str(self.method) not in _READERS:
+                raise ValueError(f"the checkpoint has quant_method {self.method!r}; mixmul reads {', '.join(_READERS)}")
+            if self.config.get("transform_config"):
+                raise ValueError("the checkpoint has a transform_config; mixmul does not rotate activations")
+            if (sparsity := (self.config.get("sparsity_config") or {}).get("format", "dense")) != "dense":
+                raise ValueError(f"the checkpoint has the sparsity format {sparsity!r}; mixmul reads dense weights")
 
+    @_reading_config()
     def of(self, names: Sequence[str], data_type: str, scale_type: str) -> Scheme:
         """The scheme of a layer that goes by these names, and whose tensors have these safetensors types."""
         if self.method is None:
