@@ -36,7 +36,7 @@ def reads(name: str, weight_format: str, input_format: str | None, device: Devic
 
 def build(problem: Problem, config: Config, device: Device, dtype: torch.dtype) -> list[Built]:
     if problem.op in ("gate_up", "down"):
-        return [*layer.build(problem, config, dtype), router.kernel().built()]
+        return [*layer.build(problem, config, device, dtype), router.kernel().built()]
     return product.build(problem, config, dtype)
 
 

@@ -9,9 +9,10 @@ from typing import Any
 
 from mixmul.hopper.cost import nanoseconds
 from mixmul.hopper.variant import SHARED_HALF, SHARED_LIMIT, Config, Family, family_of, shared_bytes
-from mixmul.plan.problem import Device, Problem
+from mixmul.plan.problem import Device, Problem, bucket
 
 MOST_STAGES = 16
+MOST_PAIRS = 64  # for a layer that goes by token
 # Room that is left beside a block of gate_up that takes under half.
 OVER_HALF = 125952
 Tiles = Iterator[tuple[Config, int]]  # each with the shared memory that it may fill
@@ -21,7 +22,22 @@ def configs(problem: Problem, device: Device) -> list[Config]:
     family = family_of(problem)
     rows = problem.m / min(problem.groups, problem.m) if family.grouped else problem.m
     legal = [c for c in _space(family) if c.split <= -(-problem.k // 128) and _suits(c, rows, family)]
+    if problem.op in ("gate_up", "down") and problem.m <= MOST_PAIRS and _goes_by_token(problem, family):
+        legal.append(Config(1, 4, 1, 4 if family.four_bits else 2, resident=2))
     return sorted(legal, key=lambda config: nanoseconds(problem, family, config, device))
+
+
+def tiled(problem: Problem, config: Config, device: Device) -> Config:
+    """`config`, or what runs in its place when a layer cannot go by token."""
+    if not config.by_token:
+        return config
+    return next(c for c in configs(problem._replace(m=bucket(problem.m)), device) if not c.by_token)
+
+
+def _goes_by_token(problem: Problem, family: Family) -> bool:
+    """The formats that csrc/by_token.cu reads. A strip of 8 rows must lie in one scale block."""
+    weights = family.weight == "E2M1" or (family.squares and not (family.straddling and problem.n % 16))
+    return weights and problem.input_format in (None, "fp8_1x128", "fp8_1x128_e8m0")
 
 
 def _suits(config: Config, rows: float, family: Family) -> bool:
@@ -89,5 +105,7 @@ def _dense_tiles(family: Family) -> Tiles:
         yield _tile(128, 2, 2, multicast=multicast, buffers=1 + family.squares, many_rows=family.squares)
     if family.squares:
         yield _tile(128, 2, 2, multicast=2, buffers=4, many_rows=True)
+        for multicast in 1, 2:
+            yield _tile(128, 2, 1, multicast=multicast, buffers=3, many_rows=True, width=192)
     if not family.promote and not family.four_bits:
         yield _tile(256, 2, 1, buffers=4)

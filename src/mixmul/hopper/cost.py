@@ -66,6 +66,8 @@ def _longest(*times: float) -> float:
 
 
 def nanoseconds(problem: Problem, family: Family, config: Config, device: Device, r: Rates = RATES) -> float:
+    if config.by_token:
+        return problem.m * problem.n / 64 * -(-problem.k // 128) * family.panel_bytes / r.dram
     c, cluster, size = config, config.split * config.multicast, 1 if family.input else 2
     used, chunks, width = 1.0, float(-(-problem.m // (c.tokens * c.multicast)) * c.multicast), float(c.tokens)
     if family.grouped:

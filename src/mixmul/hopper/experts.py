@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from mixmul.formats import FORMATS, QTensor
-from mixmul.hopper import fields, product, quantize, runtime
-from mixmul.hopper.configs import configs
+from mixmul.hopper import by_token, fields, product, quantize, runtime
+from mixmul.hopper.configs import configs, tiled
 from mixmul.hopper.fields import (
     ARRAY,
     I32,
@@ -154,11 +154,18 @@ def _planned(
     aligned: bool,
 ) -> runtime.Plan:
     """`aligned` says that `add` and `out` start at multiples of 16 bytes."""
-    *held, x, x_scale, ids, weights, add, expert_map, count, out = fields.forms(signature)
+    *held, x, x_scale, ids, weights, add, expert_map, count, out = forms = fields.forms(signature)
     experts, hidden, inner, format, pairs = second.groups, second.n, second.k, first.input_format, tokens * top_k
     sorts, most_blocks = needs_sorting(tokens, top_k, experts), BLOCKS_PER_PROCESSOR * describe(device).processors
     blockwise = format is not None and FORMATS[format].block_k == 128
     routing = (*fields.array(ids), *fields.array(expert_map), *fields.array(count), tokens, top_k, experts, map_size)
+    swiglu = activation.alpha, math.inf if activation.limit is None else activation.limit, activation.up_offset
+    problems, chosen = (first, second), (first_config, second_config)
+    # Skipped slots would leave their blocks idle, so all pairs must be expected.
+    if first.m == pairs and all(c.by_token for c in chosen) and all(by_token.fits(p, top_k) for p in problems):
+        return by_token.plan(problems, chosen, device, forms, routing, PAIRINGS[pairing], swiglu)
+    first_config, second_config = (tiled(p, c, describe(device)) for p, c in zip(problems, chosen, strict=True))
+
     rows_dtype, width, padded = row_type(out.dtype), -(-hidden // 8) * 8, -(-inner // 128) * 128
     at = scratch_for(tokens, pairs, (experts, hidden, inner), format, width * rows_dtype.itemsize)
     base, launches = Address(len(signature)), []
@@ -198,12 +205,11 @@ def _planned(
             inputs, source = made, None
 
     # 2. gate_up. With a scale for every 128, it also quantises its result; with one a token, another launch does.
-    half, limit = torch.bfloat16 if format else x.dtype, math.inf if activation.limit is None else activation.limit
+    half = torch.bfloat16 if format else x.dtype
     middle: Fields = base + at.middle, 0, padded, base + at.middle_scales, 0, 1, pairs if blockwise else 0
     multiply(
         product.instance(first, first_config, source, half, True), first, b"", inputs,
-        base + (at.middle if blockwise else at.unquantized), 0, padded, 1, *middle[3:],
-        activation.alpha, limit, activation.up_offset,
+        base + (at.middle if blockwise else at.unquantized), 0, padded, 1, *middle[3:], *swiglu,
     )  # fmt: skip
     if format is None:
         middle = base + at.unquantized, 0, 2 * padded, *NO_SCALES
@@ -233,8 +239,10 @@ def _planned(
     return runtime.Plan(device, launches, at.size)
 
 
-def build(problem: Problem, config: Config, dtype: torch.dtype) -> list[Built]:
+def build(problem: Problem, config: Config, device: Device, dtype: torch.dtype) -> list[Built]:
     """The kernels that `run` can launch for one of its products, and those before or after it."""
+    if config.by_token:
+        return by_token.build(problem, config, dtype) + build(problem, tiled(problem, config, device), device, dtype)
     format, half = problem.input_format, half_of(dtype)
     if problem.op == "down":
         rows = row_type(dtype)

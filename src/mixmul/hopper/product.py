@@ -74,7 +74,7 @@ def instance(
     if source is not None and problem.input_format is not None:
         fusion = "QUANTIZE_BLOCKS" if FORMATS[problem.input_format].block_k else "QUANTIZE_ROWS"
     config = config if staged else config._replace(buffers=0)
-    copied = copyable and config.many_rows and not (family.grouped or family.weight_e8m0 or family.input_e8m0)
+    copied = copyable and config.many_rows and not family.grouped
     return _instance(family, config, TYPE_NAMES[source or torch.bfloat16], fusion, TYPE_NAMES[out], copied)
 
 
@@ -181,8 +181,7 @@ def _plan(
     staged = out.dtype.itemsize == 2 and n % 8 == 0 and out_aligned and fields.rows_are_aligned(out.strides, out.dtype)
     scales = token_scales(problem, x_scale)
     _, group_stride, row_stride, step_stride = scales
-    whole = m % (config.tokens * config.multicast) == 0
-    copyable = whole and scales_aligned and row_stride == 1 and (step_stride | group_stride * (groups > 1)) % 4 == 0
+    copyable = scales_aligned and row_stride == 1 and (m | step_stride | group_stride * (groups > 1)) % 4 == 0
     product = instance(problem, config, None if x_scale else x.dtype, out.dtype, staged, copyable)
     # In a matrix, the stride that stands for the groups' is the rows'.
     x_row, x_group = x.strides[0] * size, x.strides[-2] * size
@@ -213,13 +212,13 @@ def _quantizing(
     spec, k, size = FORMATS[format], problem.k, x.dtype.itemsize
     groups, middle = (problem.groups, 1) if problem.op == "bmm" else (1, 0)
     lines, steps = m * groups, -(-k // (spec.block_k or k))
-    step = lines if spec.block_k else 1  # A product reads one step's scales of many tokens at once.
+    group, row, step = quantize.token_scale_strides(spec, groups, m)
     data = Form(index, spec.data_dtype, (groups * k, *[k] * middle, 1))
-    scale = Form(index, spec.scale_dtype, (groups, *[1] * middle, step), -(-lines * k // 256) * 256)
+    scale = Form(index, spec.scale_dtype, (row, *[group] * middle, step), -(-lines * k // 256) * 256)
     launch = Launch(
         quantize.kernel(format, x.dtype), device, min(quantize.blocks_for(format, lines, k), quantize.MOST_BLOCKS),
         x.data_ptr(), x.strides[1] * size if middle else k * size, x.strides[0] * size,
-        data.data_ptr(), k, groups * k, scale.data_ptr(), 1, groups, step,
+        data.data_ptr(), k, groups * k, scale.data_ptr(), group, row, step,
         groups, m, k, 1, *quantize.NO_ROTATION, *quantize.NO_SORT,
     )  # fmt: skip
     return launch, data, scale, scale.offset + lines * steps * spec.scale_dtype.itemsize

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from mixmul.formats import FORMATS, QTensor
+from mixmul.formats import FORMATS, Format, QTensor
 from mixmul.hopper import fields, runtime
 from mixmul.hopper.fields import ARRAY, NO_ROUTING, ROUTING, SCALES, TYPE_NAMES, Fields
 
@@ -57,6 +57,13 @@ def blocks_for(format: str, lines: int, k: int) -> int:
     return lines * -(-k // (spec.block_k or k))
 
 
+def token_scale_strides(spec: Format, groups: int, rows: int) -> tuple[int, int, int]:
+    """Of groups, rows and steps. A product reads one step's scales of many rows at once, and `bmm` those of one group."""
+    if not spec.block_k:
+        return 1, groups, 1
+    return (rows, 1, groups * rows) if 1 < groups < rows else (1, groups, groups * rows)
+
+
 def quantize(x: Tensor, format: str, rope: tuple[runtime.Kernel, Fields] | None = None) -> QTensor:
     """`rope` is a kernel that also rotates, and its `Rotation`."""
     spec, shape = FORMATS[format], x.shape
@@ -72,9 +79,11 @@ def quantize(x: Tensor, format: str, rope: tuple[runtime.Kernel, Fields] | None 
     data = x.new_empty((*shape[:-1], width), dtype=spec.data_dtype)
     steps, size, strides = scale_shape[-1], x.itemsize, x.stride()
     group_rows, row_rows = (1, groups) if by_rows else (rows, 1)
-    if spec.block_k == 128 and by_rows:  # A product reads one step's scales of many tokens at once.
+    if spec.block_k == 128 and by_rows:
+        scale_strides = token_scale_strides(spec, groups, rows)
         scale = x.new_empty((steps, *shape[:-1]), dtype=spec.scale_dtype).movedim(0, -1)
-        scale_strides = 1, groups, groups * rows
+        if len(shape) == 3:
+            scale = scale.as_strided(scale_shape, (scale_strides[1], *scale_strides[::2]))
     else:
         scale = x.new_empty(scale_shape, dtype=spec.scale_dtype)
         scale_strides = steps if by_rows else scale_shape[-2] * steps, row_rows * steps, 1

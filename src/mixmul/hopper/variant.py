@@ -15,27 +15,39 @@ SHARED_HALF = 115712  # bytes for each of two
 class Config(NamedTuple):
     tokens: int  # in a tile
     warpgroups: int  # that multiply
-    blocks: int  # MMA tiles for each warpgroup: panels of 64 weight rows, or with `many_rows` 128 weight rows
+    blocks: int  # MMA tiles for each warpgroup: panels of 64 weight rows, or with `many_rows` of `width`
     stages: int
     split: int = 1  # blocks of a cluster that share K
     multicast: int = 1  # blocks of a cluster that share weights
     buffers: int = 0  # staging pieces for each warpgroup; with none, results are stored from registers
     many_rows: bool = False  # tokens are the MMA's rows
     resident: int = 1  # blocks launched for each processor
+    width: int = 128  # with `many_rows`, the weight rows of an MMA tile
+    x: tuple = ()
+
+    @property
+    def by_token(self) -> bool:
+        """Whether it stands for csrc/by_token.cu, which runs a layer if both its products choose it."""
+        return self.tokens == 1
+
+    @property
+    def columns(self) -> int:
+        """Of an MMA tile."""
+        return self.width if self.many_rows else self.tokens
 
     @property
     def panels(self) -> int:
-        return 2 * self.blocks if self.many_rows else self.warpgroups * self.blocks
+        return self.width // 64 * self.blocks if self.many_rows else self.warpgroups * self.blocks
 
     @property
     def loaders(self) -> int:
         """Warpgroups that load. A lone panel's steps are too short for three token warps to keep up."""
-        return 2 if self.panels == 1 and self.tokens <= 32 and self.stages >= 7 else 1
+        return dict(self.x).get("L") or 2 if dict(self.x).get("L") or self.panels == 1 and self.tokens <= 32 and self.stages >= 7 else 1
 
     @property
     def lean(self) -> bool:
         """Whether it needs only half of a processor's registers."""
-        return self.tokens * self.blocks <= (64, 32, 8)[self.warpgroups - 1]
+        return self.columns * self.blocks <= (64, 32, 8)[self.warpgroups - 1]
 
 
 class Family(NamedTuple):
@@ -87,7 +99,7 @@ def family_of(problem: Problem) -> Family:
 
 def records(config: Config) -> int:
     """Tiles that the loaders may know ahead. Narrow tiles can be as short as a step or two."""
-    return 4 if config.tokens <= 32 else 2
+    return 4 if config.tokens <= 32 or config.many_rows else 2
 
 
 def share(config: Config) -> int:
@@ -122,10 +134,12 @@ def registers(config: Config, fused: bool) -> tuple[int, int]:
     """For each loading and each multiplying thread. With 0 for the first, all keep what they were launched with."""
     c = config
     even = min(512 // (1 + c.lean) // (c.warpgroups + c.loaders) // 8 * 8, 248)
-    if c.warpgroups + c.loaders == 2 or (c.loaders == 2 and c.tokens <= 16) or c.warpgroups == 3:
+    if c.warpgroups + c.loaders == 2 or (c.loaders == 2 and c.tokens <= 16) or (c.warpgroups == 3 and c.tokens <= 64):
         return 0, even
-    loader = 64 if fused else 48 if c.lean else 40 if c.tokens * c.blocks > 128 else 72
-    return loader, (even * (c.warpgroups + c.loaders) - loader * c.loaders) // c.warpgroups // 8 * 8
+    if c.warpgroups == 3:
+        return (32, 160) if c.tokens > 112 else (56, 152)
+    loader = 64 if fused else 48 if c.lean else 40 if c.columns * c.blocks > 128 else 72
+    return loader, min((even * (c.warpgroups + c.loaders) - loader * c.loaders) // c.warpgroups // 8 * 8, 232)
 
 
 def constants(
@@ -170,6 +184,7 @@ def constants(
         "CONSUMER_REGISTERS": consumer,
         "SHARED_BYTES": shared_bytes(family, c),
         "COPIED_SCALES": copied_scales,
+        "X_OVERLAP": 1, "X_LEAD": -1, "X_PREFETCHED": 3, "X_UNROLL": 2 if family.grouped else 4, **dict(c.x),
     }
 
 
@@ -179,20 +194,23 @@ def token_boxes(family: Family, config: Config) -> bool:
 
 
 def out_box_rows(config: Config) -> int:
-    return min(share(config) & -share(config), 64)
+    return 16 if config.many_rows else min(share(config) & -share(config), 64)
 
 
-def mma_functions(family: Family, config: Config, source: str) -> str:
-    """`mma` for each width. Four-bit weights reach it in registers, all other operands by their descriptors."""
-    operand = {"E4M3": "e4m3", "INT8": "s8", "BF16": "bf16", "F16": "f16"}[family.input or source]
+def mma_widths(family: Family, config: Config) -> set[int]:
+    return {config.width} if config.many_rows else {*widths(family, config), *((16, 32) if family.four_bits else ())}
+
+
+def mma_functions(element: str, needed: set[int], from_registers: bool) -> str:
+    """`mma` for each width. Its first operand is in registers or, like the second, is given by a descriptor."""
+    operand = {"E4M3": "e4m3", "INT8": "s8", "BF16": "bf16", "F16": "f16"}[element]
     kind, letter, total = ("int", "r", "s32") if operand == "s8" else ("float", "f", "f32")
-    depth, options = 32 if family.input else 16, "" if operand == "s8" else ", 1, 1" if family.input else ", 1, 1, 0"
-    needed = {128} if config.many_rows else {*widths(family, config), *((16, 32) if family.four_bits else ())}
+    depth, options = {"s8": (32, ""), "e4m3": (32, ", 1, 1")}.get(operand, (16, ", 1, 1, 0"))
     lines = []
     for width in sorted(needed):
         n = width // 2
         a_type, a_slots, a_inputs, b = "u32", f"%{n}", '"l"(descriptor(a))', n + 1
-        if family.four_bits:
+        if from_registers:
             a_type, a_slots, b = "const u32*", "{" + _listed("%{}", n, n + 4) + "}", n + 4
             a_inputs = _listed('"r"(a[{}])', 0, 4)
         instruction = f"wgmma.mma_async.sync.aligned.m64n{width}k{depth}.{total}.{operand}.{operand}"
@@ -203,6 +221,10 @@ def mma_functions(family: Family, config: Config, source: str) -> str:
             f' : {outputs} : {a_inputs}, "l"(descriptor(b)), "r"(accumulate)); }}'
         )
     return "\n".join(lines)
+
+
+def mma_of_product(family: Family, config: Config, source: str) -> str:
+    return mma_functions(family.input or source, mma_widths(family, config), family.four_bits)
 
 
 def _listed(pattern: str, start: int, stop: int) -> str:

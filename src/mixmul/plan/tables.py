@@ -27,7 +27,9 @@ class Row(NamedTuple):
     path: Path
 
     def names(self, config: Config) -> bool:
-        return bool(self.config == json.loads(json.dumps(config._asdict())))
+        """A field that the row leaves out has its default."""
+        given = config._field_defaults | self.config
+        return bool(json.loads(json.dumps(given)) == json.loads(json.dumps(config._asdict())))
 
 
 def user_folder() -> Path:

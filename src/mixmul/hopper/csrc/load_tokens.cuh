@@ -95,7 +95,7 @@ static_assert(FUSION == READY || TOKENS == 8);
 
 // With one scale a row, the idle consumers find the scales first. Such a launch has one group and one token chunk.
 DEVICE void find_row_scales(const Args& args) {
-  await_previous_kernel();
+  await_inputs();
   u32* amax = (u32*)shared.fused_scales;  // As integers, magnitudes keep their order, and NaN is the largest.
   if (threadIdx.x < 8) amax[threadIdx.x] = 0;
   sync_threads(1, CONSUMERS);
@@ -117,13 +117,14 @@ DEVICE void find_row_scales(const Args& args) {
 // ---- A step's scales. Lane l loads those of tokens l, l + 32 and so on, and one of the weights'.
 struct StepScales {
 #if STEP_SCALES
-  u32 rows[PER_LANE], token_bits[PER_LANE], weight_bits = __float_as_uint(1);
+  u32 rows[PER_LANE], token_bits[PER_LANE], weight_bits = __float_as_uint(1), bytes;
   const Scales<INPUT_E8M0>::Bits* tokens;
   const Scales<WEIGHT_E8M0>::Bits* weights;
   float values[PER_LANE];
 
   DEVICE StepScales(const Args& args, const Source& s, int step) : tokens(args.token_scales.at(s.x_group(), 0, step)) {
     UNROLL for (int i = 0; i < PER_LANE; ++i) rows[i] = s.row(min(32 * i + s.own, TOKENS - 1));
+    if constexpr (COPIED_SCALES) rows[0] = INPUT_E8M0 ? s.row(4 * s.own) & ~3 : uniform(s.row(0) & ~3), bytes = uniform(4 * max(s.tile.rows, 4));
     // A straddling panel has one set of scales for its first row and one for its last.
     const int set = s.own % (MANY_ROWS ? PANELS : SCALE_SETS), panel = s.tile.panel + (set >> STRADDLING);
     const int row = STRADDLING && set & 1 ? max(min(63, args.n - 1 - panel / 2 * 64), 0) : 0;
@@ -133,6 +134,7 @@ struct StepScales {
     asm("" : "+l"(tokens));  // Kept whole, each address is one instruction.
     __builtin_assume(__isGlobal(tokens));
     if constexpr (SQUARES) weight_bits = *weights;
+    if (COPIED_SCALES && INPUT_E8M0) token_bits[0] = *(const u32*)(tokens + rows[0]);
     if constexpr (COPIED_SCALES) return;
     if constexpr (FUSION == READY)
       UNROLL for (int i = 0; i < PER_LANE; ++i) token_bits[i] = *decltype(tokens)((const u8*)tokens + u64(rows[i]) * u32(args.token_scales.row_stride * sizeof(*tokens)));
@@ -141,13 +143,16 @@ struct StepScales {
   DEVICE void advance(const Args& args) {
     tokens += u64(TOKEN_WARPS) * args.token_scales.step_stride, weights += u64(TOKEN_WARPS) * args.weight_scales.step_stride;
   }
-  // Where a whole tile's float scales lie together, one bulk copy takes the place of each lane's loads and stores.
+  // Where tokens' scales lie together in aligned fours, floats come by one bulk copy, and each lane decodes four bytes.
   DEVICE void copy(const Args& args, Shared& memory, int own, u32 slot) {
-    if (const u32 first = uniform(rows[0]); elect()) {
-      memory.full[slot].expect(4 * TOKENS);
-      copy_bytes<1>(memory.scales[slot][0], tokens + first, 4 * TOKENS, memory.full[slot]);
+    if constexpr (INPUT_E8M0) {
+      const auto scale = [&](int i) { return from_e8m0(select_bytes(token_bits[0], 0, 0x4440 + i)); };
+      if (4 * own < TOKENS) ((float4*)memory.scales[slot][0])[own] = {scale(0), scale(1), scale(2), scale(3)};
+    } else if (elect()) {
+      memory.full[slot].expect(bytes);
+      copy_bytes<1>(memory.scales[slot][0], tokens + rows[0], bytes, memory.full[slot]);
     }
-    memory.scales[slot][0][TOKENS + own % PANELS] = __uint_as_float(weight_bits);
+    memory.scales[slot][0][TOKENS + own % PANELS] = Scales<WEIGHT_E8M0>::decode(weight_bits);
     advance(args);
   }
   DEVICE void store(Shared& memory, int own, u32 slot, float fused) {
@@ -234,7 +239,7 @@ DEVICE void load_tokens(const Args& args, int turn) {
   Ring<STAGES> ring;
   ring.advance(turn);
   // Consumers store nothing before a stage is full, so this wait also keeps them from overwriting what is still read.
-  await_previous_kernel();
+  await_inputs();
   if constexpr (FUSION == QUANTIZE_ROWS) sync_threads(15, CONSUMERS + 32 * TOKEN_WARPS);
   for (Ring<RECORDS> place;; place.advance()) {
     memory.announced[place.slot].wait(place.parity);

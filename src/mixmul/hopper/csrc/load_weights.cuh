@@ -1,8 +1,9 @@
 // The weights warp: picks this block's tiles, announces them, and streams their panels into the ring.
 // Weights that meet few tokens are read once, and should not push the tokens out of L2.
 constexpr bool READ_ONCE = TOKENS <= 32;
-// Enough steps to keep the memory busy between two kernels. More only takes it from the one that is still running.
-constexpr int PREFETCHED = 3;
+// A lean dense kernel lets the next one start once its last loads are on their way, and that one draws its first
+// steps into L2. So the memory stays busy while this one ends. Any sooner, they would only take it from each other.
+constexpr int PREFETCHED = X_PREFETCHED;
 
 // A preshuffled panel's steps follow one another in memory, each as the main loop reads it.
 DEVICE const u8* panel_at(const Args& args, const Tile& tile, int panel, int step) {
@@ -14,7 +15,7 @@ DEVICE int live_panels(const Args& args, const Tile& tile) { return min(panels_o
 DEVICE void load_panels(const Args& args, Shared& memory, const Tile& tile, int live, const u8* first, int step, u32 slot) {
   Barrier& full = memory.full[slot];
   full.arrive_expecting(live * PANEL_BYTES);
-  UNROLL for (int i = 0; i < PANELS / MULTICAST; ++i) {
+  UNROLL for (int i = 0; i < ceil_div(PANELS, MULTICAST); ++i) {
     const int p = i * MULTICAST + (MULTICAST > 1 ? cluster_rank() : 0);
     if (p > 0 && p >= live) break;
     if constexpr (PLAIN) copy_box<MULTICAST>(memory.weights[slot][p], args.weight_map, step * (PANEL_BYTES / 64), (tile.panel + p) * 64, tile.group, full);
@@ -79,7 +80,7 @@ DEVICE void load_weights(const Args& args) {
       if (index < takers && (!GROUPED || args.settled)) prefetch_scales(args, tile, steps);
       if (index < takers && !GROUPED) {
         prefetch_panels(args, tile, steps);
-        await_previous_kernel();
+        await_inputs();
       }
       const int live = live_panels(args, tile);
       const u8* panels = panel_at(args, tile, 0, steps.first);
@@ -87,6 +88,7 @@ DEVICE void load_weights(const Args& args) {
         // Claimed late, so that tiles with the same weights start together and meet in L2.
         if (claims && k == max(steps.count - 3, 0) && lane() == 0) next = atomicAdd(args.next_tile, 1);
         memory.empty[ring.slot].wait(ring.parity ^ 1);
+        if (STARTS_NEXT_LATE && k + X_LEAD + 1 >= steps.count && index + takers >= tiles.count) let_next_kernel_start();
         if (!elect()) continue;
         if (FOLDED && k == 0) load_factors(args, tile, live, filling, memory.full[ring.slot]);
         load_panels(args, memory, tile, live, panels, steps.first + k, ring.slot);

@@ -1,58 +1,27 @@
 // Main loops. Each runs one tile's steps for one warpgroup, and leaves the sums in `totals`.
 //
 // The weights are the MMA's 64-row operand, BLOCKS panels a warpgroup, and W tokens are its columns. So a tile with few
-// tokens runs a narrow instruction. Only `multiply_many_rows` has it the other way round.
+// tokens runs a narrow instruction. Only many_rows.cuh has it the other way round.
 //
 // A load from shared memory queues behind the MMAs that were issued before it, the other warpgroup's too. So the loops
 // load what they can before they start their own.
 using Totals = Total[BLOCKS][COLUMNS / 2];
 
-struct Consumer {
-  Shared& memory;
-  Ring<STAGES> ring;
-  int group, steps;
-  // Descriptors, kept in registers: working one out again would delay each step's first MMA.
-  u32 first_tokens = uniform(operand(memory.tokens)), first_weights = uniform(operand(memory.weights));
-
-  DEVICE void await_stage() const { memory.full[ring.slot].wait(ring.parity); }
-  // After the tile's last step there is nothing to wait for, and what is loaded ahead from there is not used.
-  DEVICE void next_stage(bool more) {
-    ring.advance();
-    if (more) await_stage();
-  }
-  // Tells every block that writes into a stage that this warp has done with it.
-  DEVICE void release(u32 slot) const {
-    if constexpr (MULTICAST == 1) return arrive_as_warp(memory.empty[slot]);
-    __syncwarp();
-    if (lane() < MULTICAST) memory.empty[slot].arrive_in(lane());
-  }
-  DEVICE const u8* panel(int block) const { return memory.weights[ring.slot][group * BLOCKS + block]; }
-  // The operands of a step's i-th instruction.
-  DEVICE u32 tokens(u32 slot, int i) const { return first_tokens + slot * (TOKENS * STEP_BYTES / 16) + i / 4 * TOKENS * 8 + i % 4 * 2; }
-  DEVICE u32 weights(u32 slot, int panel, int i) const { return first_weights + (slot * PANELS + panel) * 512 + 2 * i; }
-};
-
 // Loops of several widths end in the same totals. The zero here is one that the compiler cannot see or move: it would
 // otherwise fill the unused columns before or inside the loop, and could not place MMA registers that outlive it.
 template <int W, class T> DEVICE void hand_over(Totals& totals, const T (&sums)[BLOCKS][W / 2]) {
-  constexpr bool SEVERAL = GROUPED && !MANY_ROWS && TOKENS > 16;
+  constexpr bool SEVERAL = GROUPED && TOKENS > 16;
   const T zero = SEVERAL ? fresh_thread() >> 30 : 0;
   UNROLL for (int b = 0; b < BLOCKS; ++b)
     UNROLL for (int i = 0; i < COLUMNS / 2; ++i) totals[b][i] = i >= W / 2 ? zero : SEVERAL && !PROMOTE ? sums[b][i] + zero : sums[b][i];
 }
 
-// A warpgroup that lies past the tile's end only keeps the ring turning.
 DEVICE void multiply_nothing(Consumer& c, Totals& totals) {
-  NO_UNROLL for (int left = c.steps; left--; c.next_stage(left)) {
-    c.release(c.ring.slot);
-  }
+  c.skip_tile();
   UNROLL for (int b = 0; b < BLOCKS; ++b)
     UNROLL for (int i = 0; i < COLUMNS / 2; ++i) totals[b][i] = 0;
 }
 
-#if MANY_ROWS
-#include "many_rows.cuh"
-#else
 // The tensor core keeps only about 14 bits of an FP8 sum, so each step's part is added up in float32, with its scales.
 // This holds where a thread's scales are, and those of them that `Spare` registers can hold before the MMAs start.
 template <int W, int Spare> struct Promotion {
@@ -166,44 +135,7 @@ template <int W> DEVICE void multiply_widening(const Args& args, Consumer& c, co
   hand_over<W>(totals, sums);
 }
 
-// Four-bit weights whose scales cannot be folded into their values: INT4, plain MXFP4, and MXFP4 rows of a wide range.
-// Each block of 32 is multiplied alone and scaled in float32, which is exact for any scales.
-template <int W> DEVICE void multiply_by_block(const Args& args, Consumer& c, const Tile& tile, Totals& totals) {
-  // Columns and blocks at a time: few enough to fit beside the totals.
-  constexpr int SLICE = W <= 32 ? W : W % 32 ? 16 : 32, AT_ONCE = ROOM - BLOCKS * W / 2 >= 3 * SLICE + 24 * BLOCK_MMAS && W <= 32 ? 4 : W <= 64 ? 2 : 1;
-  float sums[BLOCKS][W / SLICE][SLICE / 2] = {};
-  NO_UNROLL for (int k = 0; k < c.steps; c.next_stage(++k < c.steps)) {
-    Promotion<SLICE, 0> promotion;
-    UNROLL for (int b = 0; b < BLOCKS; ++b)
-      NO_UNROLL for (int first = 0; first < 4; first += AT_ONCE) {
-        Fragment a[AT_ONCE];
-        float scales[AT_ONCE][2];
-        UNROLL for (int j = 0; j < AT_ONCE; ++j)
-          UNROLL for (int row = 0; row < 2; ++row) {
-            scales[j][row] = scale_of(args, tile, c.panel(b), c.group * BLOCKS + b, row, steps_of(args).first + k, first + j);
-            widen(word_of(c.panel(b), row, first + j), UNIT_SHIFT, a[j] + row);
-          }
-        promotion.load(args, c, tile, c.ring.slot, b);
-        UNROLL for (int s = 0; s < W / SLICE; ++s, promotion.upper += SLICE / 4) {
-          float parts[AT_ONCE][SLICE / 2], part[SLICE / 2] = {};
-          pin(a);
-          mma_fence();
-          UNROLL for (int i = 0; i < AT_ONCE * BLOCK_MMAS; ++i)
-            mma(parts[i / BLOCK_MMAS], a[i / BLOCK_MMAS] + i % BLOCK_MMAS * 4, c.tokens(c.ring.slot, first * BLOCK_MMAS + i) + s * SLICE * 8, i % BLOCK_MMAS);
-          mma_commit();
-          mma_wait<0>();
-          pin(parts), pin(a);
-          UNROLL for (int j = 0; j < AT_ONCE; ++j)
-            UNROLL for (int i = 0; i < SLICE / 2; ++i) (STEP_SCALES ? part : sums[b][s])[i] += parts[j][i] * scales[j][i / 2 % 2];
-          if constexpr (STEP_SCALES) promotion.add(sums[b][s], part);
-          else pin(sums[b][s]);
-        }
-      }
-    c.release(c.ring.slot);
-  }
-  UNROLL for (int b = 0; b < BLOCKS; ++b)
-    UNROLL for (int i = 0; i < COLUMNS / 2; ++i) totals[b][i] = sums[b][i / (SLICE / 2)][i % (SLICE / 2)];
-}
+#include "by_block.cuh"
 
 // Runs the narrowest loop that holds the tile's rows, found by halving the widths from First to Last.
 template <int First, int Last> DEVICE void multiply_narrowest(const Args& args, Consumer& c, const Tile& tile, int rows, Totals& totals) {
@@ -227,4 +159,3 @@ DEVICE void multiply(const Args& args, Consumer& c, const Record& record, int ro
     if constexpr (FOLDED) multiply_by_block<TOKENS>(args, c, tile, totals);
   } else multiply_narrowest<GROUPED ? least(16, TOKENS) : TOKENS, TOKENS>(args, c, tile, rows, totals);
 }
-#endif

@@ -1,35 +1,179 @@
-// The main loop for block-scaled FP8 with many tokens. A warpgroup's 64 tokens are the MMA's rows and each 128 weight
-// rows its columns, so a thread needs two token scales a step, where the other loops need one for every two sums.
-DEVICE void multiply_many_rows(Consumer& c, Totals& totals) {
-  float sums[BLOCKS][64] = {};
-  // Unrolled, the wait for a stage goes among the additions of the step before.
-  constexpr int UNROLLED = GROUPED ? 2 : 8;
-#pragma unroll UNROLLED
-  for (int k = 0; k < c.steps; ++k, c.ring.advance()) {
-    const u32 slot = c.ring.slot;
-    c.await_stage();
-    const float* scales = c.memory.scales[slot][0];
-    const float rows[2] = {scales[c.group * 64 + upper_row()], scales[c.group * 64 + upper_row() + 8]};
-    const float4 panels = *(const float4*)(scales + TOKENS);
-    UNROLL for (int b = 0; b < BLOCKS; ++b) {
-      float part[64], factors[2][2];  // by panel and by row
-      mma_fence();
-      UNROLL for (int j = 0; j < 4; ++j) mma(part, c.tokens(slot, j) + c.group * 512, c.weights(slot, 2 * b, j), j > 0);
-      mma_commit();
-      // Two panels lie in one scale block, unless they are a gate's and an up's.
-      UNROLL for (int i = 0; i < 4; ++i) factors[i / 2][i % 2] = rows[i % 2] * ((const float*)&panels)[2 * b + GATED * (i / 2)];
-      mma_wait<0>();
-      pin(part);
-      if (b == BLOCKS - 1) c.release(slot);
-      UNROLL for (int i = 0; i < 64; ++i) sums[b][i] += part[i] * factors[i / 32][i / 2 % 2];
-      pin(sums[b]);
-    }
+// Block-scaled FP8 with many tokens. A warpgroup's 64 tokens are the MMA's rows, and each block of COLUMNS weight rows
+// its columns. So a thread needs two token scales a step, where the other loops need one for every two sums.
+//
+// Each warp holds 16 whole tokens, and finishes them without waiting for any other.
+using Sums = float[COLUMNS / 2];
+constexpr int BLOCK_PANELS = COLUMNS / 64;
+
+// ---- Epilogues
+DEVICE void add_bias(const Args& args, const Part& me, int block, Sums& sums) {
+  if (!args.bias.data) return;
+  float own[COLUMNS / 32];
+  UNROLL for (int i = 0; i < COLUMNS / 32; ++i) {
+    const int row = weight_row(args, me.tile.panel + block * BLOCK_PANELS + i / 2, i % 2 * 32 + lane(me.thread));
+    const float bias = args.bias.real((i64(me.tile.group) * args.n << GATED) + max(row, 0));
+    own[i] = row < 0 ? 0 : bias;
   }
-  hand_over<128>(totals, sums);
+  UNROLL for (int j = 0; j < COLUMNS / 4; ++j) {
+    const float bias = __shfl_sync(WARP, own[j / 8], j % 8 / 2 * 8 + 2 * quad(me.thread) + j % 2);
+    sums[j / 2 * 4 + j % 2] += bias, sums[j / 2 * 4 + j % 2 + 2] += bias;
+  }
 }
 
-DEVICE void multiply(const Args&, Consumer& c, const Record&, int rows, Totals& totals) {
+DEVICE void store_directly(const Args& args, const Record& record, const Part& me, int block, const Sums& sums) {
+  const int n = (me.tile.panel + block * BLOCK_PANELS) * 64 + 2 * quad(me.thread);
+  UNROLL for (int lower = 0; lower < 2; ++lower)
+    store_channels<COLUMNS / 4>(args, record, me, me.group * 64 + upper_row(me.thread) + 8 * lower, n, [](int i) { return i / 2 * 8 + i % 2; },
+                                [&](int i) { return sums[i / 2 * 4 + 2 * lower + i % 2]; });
+}
+
+#if BUFFERS
+// A warp stages 16 tokens by 128 bytes at a time, swizzled: neither side has bank conflicts.
+DEVICE u8* warp_piece(const Part& me, int buffer) { return shared.staging[me.group][buffer] + me.thread % 128 / 32 * 2048; }
+DEVICE int warp_token(const Part& me) { return me.group * 64 + me.thread % 128 / 32 * 16; }
+
+DEVICE void stage_panel(const Part& me, u8* piece, const float* sums) {
+  UNROLL for (int i = 0; i < 4; ++i, sums += 8)
+    store_matrices<false>(piece + swizzled(me.thread % 16, 2 * i + lane(me.thread) / 16), to_halves(OUT, sums[0], sums[1]),
+                          to_halves(OUT, sums[2], sums[3]), to_halves(OUT, sums[4], sums[5]), to_halves(OUT, sums[6], sums[7]));
+}
+
+// Dense results leave by TMA, which clips ragged edges.
+DEVICE void store_boxes(const Args& args, const Part& me, int block, const Sums& sums) {
+  constexpr int BATCH = least(BUFFERS, BLOCK_PANELS);
+  static_assert(BLOCK_PANELS % BATCH == 0 && PANELS % BUFFERS == 0);
+  UNROLL for (int first = 0; first < BLOCK_PANELS; first += BATCH) {
+    const int panel = block * BLOCK_PANELS + first;
+    if (elect()) await_stores_read<BUFFERS / BATCH - 1>();
+    __syncwarp();
+    UNROLL for (int i = 0; i < BATCH; ++i) stage_panel(me, warp_piece(me, (panel + i) % BUFFERS), sums + 32 * (first + i));
+    fence_async_reads();
+    __syncwarp();
+    if (!elect()) continue;
+    UNROLL for (int i = 0; i < BATCH; ++i)
+      store_box(args.out_map, (me.tile.panel + panel + i) * 64, me.tile.first_row + warp_token(me), me.tile.group, warp_piece(me, (panel + i) % BUFFERS));
+    commit_stores();
+  }
+}
+
+// Grouped results leave row by row: a tile ends anywhere, and its rows may be scattered. Eight lanes take each row.
+DEVICE void store_rows(const Args& args, const Record& record, const Part& me, int block, const Sums& sums) {
+  const int row = lane(me.thread) / 8 * 4, token = warp_token(me) + row, n = (me.tile.panel + block * BLOCK_PANELS) * 64 + me.thread % 8 * 8;
+  u8* piece = warp_piece(me, 0);
+  UNROLL for (int p = 0; p < BLOCK_PANELS; ++p) {
+    __syncwarp();
+    stage_panel(me, piece, sums + 32 * p);
+    __syncwarp();
+    uint4 chunks[4];
+    u16* to[4];
+    UNROLL for (int i = 0; i < 4; ++i) chunks[i] = *(const uint4*)(piece + swizzled(row + i, me.thread % 8)), to[i] = (u16*)args.out + out_offset(args, record, me, token + i) + n;
+    UNROLL for (int i = 0; i < 4; ++i) store16(token + i < me.tile.rows && n + 64 * p < args.n, to[i] + 64 * p, chunks[i]);
+  }
+}
+
+// A block is a gate panel and its up panel. So a quad of lanes holds a token's 128 channels, and quantises them in
+// registers.
+DEVICE void store_gated(const Args& args, const Part& me, const Sums (&sums)[BLOCKS]) {
+  const bool short_block = me.tile.panel + 2 >= panels_of(args);  // Its second half was never loaded.
+  u32 words[8][2];  // for each 16 channels and each row
+  UNROLL for (int lower = 0; lower < 2; ++lower) {
+    Packed<BF16> halves[2];
+    UNROLL for (int j = 0; j < 16; ++j) {
+      const float* gate = sums[j / 8 % BLOCKS] + j % 8 * 4 + 2 * lower;
+      const u32 pair = to_halves(BF16, args.activation(gate[0], gate[32]), args.activation(gate[1], gate[33]));
+      ((u32*)halves[j / 8].words)[j % 8] = j >= 8 && short_block ? 0 : pair;
+    }
+    const float scale = scale_for<E4M3>(amax_over<4>(max_nan(halves[0].amax(), halves[1].amax())), INPUT_E8M0);
+    store_scale(args, me, quad(me.thread) == 0, me.group * 64 + upper_row(me.thread) + 8 * lower, scale);
+    const uint4 codes[2] = {Sixteen(halves[0]).encode<E4M3>(scale), Sixteen(halves[1]).encode<E4M3>(scale)};
+    // A word has two channels of one eight and two of the next. Neighbours swap, so that each has four in a row.
+    UNROLL for (int i = 0; i < 8; ++i) {
+      const u32 own = ((const u32*)codes)[i];
+      words[i][lower] = select_bytes(own, __shfl_xor_sync(WARP, own, 1), me.thread % 2 ? 0x3276 : 0x5410);
+    }
+  }
+  u8* piece = warp_piece(me, 0);
+  __syncwarp();
+  UNROLL for (int i = 0; i < 8; i += 2)
+    store_matrices<false>(piece + swizzled(me.thread % 16, i + lane(me.thread) / 16), words[i][0], words[i][1], words[i + 1][0], words[i + 1][1]);
+  __syncwarp();
+  UNROLL for (int i = 0; i < 4; ++i) {
+    const int row = lane(me.thread) / 8 * 4 + i, token = warp_token(me) + row;
+    const uint4 chunk = *(const uint4*)(piece + swizzled(row, me.thread % 8));
+    store16(token < me.tile.rows, requantized_row(args, me, token) + me.thread % 8 * 16, {chunk.x, chunk.z, chunk.y, chunk.w});
+  }
+}
+#endif
+
+// Finishes a block of a tile, and after the last lets go of its record. The blocks of a gated tile leave together.
+DEVICE void finish(const Args& args, const Consumer& c, u32 place, int block, Sums (&sums)[BLOCKS]) {
+  const Record& record = c.memory.records[place];
+  const Part me = {record.tile, 0, c.group, fresh_thread()};
+  add_bias(args, me, block, sums[block]);
+#if !BUFFERS
+  store_directly(args, record, me, block, sums[block]);
+#else
+  if constexpr (OUT_BOXES) store_boxes(args, me, block, sums[block]);
+  else if constexpr (!GATED) store_rows(args, record, me, block, sums[block]);
+  else if (block == BLOCKS - 1) store_gated(args, me, sums);
+#endif
+  if (block == BLOCKS - 1) arrive_as_warp(c.memory.retired[place]);
+}
+
+// ---- One step. `meanwhile(block)` runs while that block's MMAs do, and may still read its old sums.
+template <bool First, class Meanwhile> DEVICE void multiply_step(Consumer& c, Sums (&sums)[BLOCKS], Meanwhile meanwhile) {
+  const u32 slot = c.ring.slot;
   c.await_stage();
-  if (64 * c.group >= rows) multiply_nothing(c, totals);
-  else multiply_many_rows(c, totals);
+  const float* scales = c.memory.scales[slot][0];
+  const float rows[2] = {scales[c.group * 64 + upper_row()], scales[c.group * 64 + upper_row() + 8]};
+  const float4 panels = *(const float4*)(scales + TOKENS);
+  UNROLL for (int b = 0; b < BLOCKS; ++b) {
+    Sums part;
+    float factors[BLOCK_PANELS][2];
+    mma_fence();
+    UNROLL for (int j = 0; j < 4; ++j) mma(part, c.tokens(slot, j) + c.group * 512, c.weights(slot, BLOCK_PANELS * b, j), j > 0);
+    mma_commit();
+    meanwhile(b);
+    // Two panels lie in one scale block, unless they are a gate's and an up's, or a tile has an odd number.
+    UNROLL for (int i = 0; i < 2 * BLOCK_PANELS; ++i)
+      factors[i / 2][i % 2] = rows[i % 2] * ((const float*)&panels)[BLOCK_PANELS * b + (GATED || PANELS % 2) * (i / 2)];
+    mma_wait<0>();
+    pin(part);
+    if (b == BLOCKS - 1) c.release(slot);
+    UNROLL for (int i = 0; i < COLUMNS / 2; ++i) sums[b][i] = fmaf(part[i], factors[i / 32][i / 2 % 2], First ? 0 : sums[b][i]);
+    pin(sums[b]);
+  }
+  c.ring.advance();
+}
+
+// A tile's sums are stored while the next tile's first MMAs run. The other epilogues need too many registers for that.
+constexpr bool OVERLAPS = BUFFERS && !GATED && X_OVERLAP;
+
+DEVICE void consume(const Args& args, int group) {
+  Consumer c = {held_shared(), {}, group, steps_of(args).count};
+  Sums sums[BLOCKS];
+  int unfinished = -1;  // the record of the tile that `sums` holds
+  const auto finish_block = [&](int block) {
+    if (unfinished >= 0) finish(args, c, unfinished, block, sums);
+    if (block == BLOCKS - 1) unfinished = -1;
+  };
+  for (Ring<RECORDS> place;; place.advance()) {
+    c.memory.announced[place.slot].wait(place.parity);
+    const int rows = uniform(c.memory.records[place.slot].tile.rows);
+    if (64 * group < rows) {
+      multiply_step<true>(c, sums, [&](int block) { if constexpr (OVERLAPS) finish_block(block); });
+      // Unrolled, the wait for a stage goes among the additions of the step before.
+#pragma unroll X_UNROLL
+      for (int k = 1; k < c.steps; ++k) multiply_step<false>(c, sums, [](int) {});
+      unfinished = place.slot;
+      if constexpr (OVERLAPS) continue;
+    }
+    UNROLL for (int b = 0; b < BLOCKS; ++b) finish_block(b);
+    if (rows == NO_MORE) break;
+    if (64 * group < rows) continue;
+    c.await_stage();
+    c.skip_tile();
+    arrive_as_warp(c.memory.retired[place.slot]);
+  }
+  if (OUT_BOXES && elect()) await_stores_read<0>();
 }

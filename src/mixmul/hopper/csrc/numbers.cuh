@@ -148,6 +148,15 @@ struct Sixteen {
   }
 };
 
+struct SwiGLU {
+  float alpha, limit, up_offset;
+
+  DEVICE float operator()(float gate, float up) const {
+    gate = min_nan(gate, limit);
+    return gate * fast_reciprocal(1 + fast_exp2(alpha * -1.44269504f * gate)) * (clamp_nan(up, limit) + up_offset);
+  }
+};
+
 template <int Lanes> DEVICE float amax_over(float most) {
   UNROLL for (int apart = Lanes / 2; apart; apart /= 2) most = max_nan(most, __shfl_xor_sync(WARP, most, apart));
   return most;

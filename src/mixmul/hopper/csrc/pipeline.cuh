@@ -8,13 +8,14 @@
 //   3 token warps ── rows, scales ─┴──> ring of STAGES stages ┘
 constexpr bool FOUR_BITS = WEIGHT == E2M1 || WEIGHT == INT4;
 constexpr bool FOLDED = WEIGHT == E2M1 && !PLAIN;  // Scales relative to a row's factor go into the widened values.
-constexpr int CLUSTER = SPLIT * MULTICAST, CONSUMERS = 128 * WARPGROUPS, TOKEN_WARPS = 4 * LOADERS - 1;
+// A token warp skips the others' steps. It could mistake an older phase for its own if that were more than a lap.
+constexpr int CLUSTER = SPLIT * MULTICAST, CONSUMERS = 128 * WARPGROUPS, TOKEN_WARPS = least(4 * LOADERS - 1, STAGES);
 constexpr int ROWS = 64 * PANELS, STEP_BYTES = 128 * bytes_of(INPUT);
 // Step scales: one set of TOKENS floats for each distinct weight scale in a tile.
 constexpr int SCALE_SETS = !STEP_SCALES ? 0 : !SQUARES || MANY_ROWS ? 1 : PANELS * (1 + STRADDLING);
 constexpr int SCALE_SLOTS = MANY_ROWS ? TOKENS + 4 : ceil_div(TOKENS, 16) * 16;
 // The MMA's columns, and those that a block finishes: with split K, only its share of the tokens.
-constexpr int COLUMNS = MANY_ROWS ? 128 : TOKENS, SHARE = ceil_div(COLUMNS / 8, SPLIT) * 8;
+constexpr int COLUMNS = MANY_ROWS ? ROWS / BLOCKS : TOKENS, SHARE = ceil_div(COLUMNS / 8, SPLIT) * 8;
 constexpr int PIECE_TOKENS = least(ceil_div(SHARE, 16) * 16, 64);
 
 static_assert((TOKENS == 8 || TOKENS % 16 == 0) && (SHARE == 8 || SHARE % 16 == 0) && COLUMNS % SHARE == 0);
@@ -24,8 +25,6 @@ static_assert(!MANY_ROWS || (TOKENS == 64 * WARPGROUPS && SQUARES && !STRADDLING
 
 using Sum = Either<INPUT == INT8, int, float>::Type;    // what the tensor cores add in
 using Total = Either<PROMOTE, float, Sum>::Type;
-
-enum Pairing { UNPAIRED, HALVES, INTERLEAVED };
 
 struct Args {
   TensorMap weight_map, token_map, out_map;
@@ -50,7 +49,7 @@ struct Args {
   void* out;
   i64 out_group, out_row, out_column;
   Scales<INPUT_E8M0> out_scales;
-  float alpha, limit, up_offset;
+  SwiGLU activation;
 };
 
 struct __align__(16) Tile { int group, panel, first_row, rows; };
@@ -99,8 +98,6 @@ template <int Size> struct Ring {
     if (slot >= Size) slot -= Size, parity ^= 1;
   }
 };
-// A token warp skips the others' steps. It could mistake an older phase for its own if that were more than a lap.
-static_assert(STAGES >= TOKEN_WARPS);
 
 DEVICE void init_barriers() {
   const int i = threadIdx.x, warps = CONSUMERS / 32;
@@ -110,6 +107,12 @@ DEVICE void init_barriers() {
   if constexpr (CLUSTER > 1) publish_barriers();
   __syncthreads();
   if constexpr (CLUSTER > 1) cluster_sync();
+}
+
+constexpr bool STARTS_NEXT_LATE = X_LEAD >= 0 && !GROUPED;
+DEVICE void await_inputs() {
+  if constexpr (STARTS_NEXT_LATE) await_previous_kernel_only();
+  else await_previous_kernel();
 }
 
 DEVICE void arrive_as_warp(Barrier& barrier) {
@@ -130,9 +133,39 @@ DEVICE int panels_of(const Args& args) { return ceil_div(args.n, 64) << GATED; }
 DEVICE int weight_row(const Args& args, int panel, int row) {
   const int channel = (panel >> GATED) * 64 + row, up = panel & 1;
   if (channel >= args.n) return -1;
-  return !GATED ? channel : args.pairing == HALVES ? channel + up * args.n : 2 * channel + up;
+  return GATED ? paired_row(args.pairing, args.n, channel, up) : channel;
 }
 
 // A consumer thread holds rows `upper_row()` and 8 more of each 64, and columns 2 * quad() and 1 more of each 8.
 DEVICE int upper_row(u32 thread = threadIdx.x) { return thread % 128 / 32 * 16 + lane(thread) / 4; }
 DEVICE int quad(u32 thread = threadIdx.x) { return thread % 4; }
+
+// A multiplying warpgroup's view of the ring.
+struct Consumer {
+  Shared& memory;
+  Ring<STAGES> ring;
+  int group, steps;
+  // Descriptors, kept in registers: working one out again would delay each step's first MMA.
+  u32 first_tokens = uniform(operand(memory.tokens)), first_weights = uniform(operand(memory.weights));
+
+  DEVICE void await_stage() const { memory.full[ring.slot].wait(ring.parity); }
+  // After the tile's last step there is nothing to wait for, and what is loaded ahead from there is not used.
+  DEVICE void next_stage(bool more) {
+    ring.advance();
+    if (more) await_stage();
+  }
+  // Tells every block that writes into a stage that this warp has done with it.
+  DEVICE void release(u32 slot) const {
+    if constexpr (MULTICAST == 1) return arrive_as_warp(memory.empty[slot]);
+    __syncwarp();
+    if (lane() < MULTICAST) memory.empty[slot].arrive_in(lane());
+  }
+  // A warpgroup that lies past the tile's end only keeps the ring turning.
+  DEVICE void skip_tile() {
+    NO_UNROLL for (int left = steps; left--; next_stage(left)) release(ring.slot);
+  }
+  DEVICE const u8* panel(int block) const { return memory.weights[ring.slot][group * BLOCKS + block]; }
+  // The operands of a step's i-th instruction.
+  DEVICE u32 tokens(u32 slot, int i) const { return first_tokens + slot * (TOKENS * STEP_BYTES / 16) + i / 4 * TOKENS * 8 + i % 4 * 2; }
+  DEVICE u32 weights(u32 slot, int panel, int i) const { return first_weights + (slot * PANELS + panel) * 512 + 2 * i; }
+};

@@ -4,6 +4,10 @@
 #include "tiles.cuh"
 #include "load_weights.cuh"
 #include "load_tokens.cuh"
+#include "result.cuh"
+#if MANY_ROWS
+#include "many_rows.cuh"
+#else
 #include "widen.cuh"
 #include "mainloop.cuh"
 #include "epilogue.cuh"
@@ -34,6 +38,7 @@ DEVICE void consume(const Args& args, int group) {
   }
   if (OUT_BOXES && threadIdx.x % 128 == 0) await_stores_read<0>();
 }
+#endif
 
 // A lean kernel uses half of the registers, so that a block of the next kernel can start beside it.
 extern "C" __global__ void __launch_bounds__(CONSUMERS + 128 * LOADERS, 1 + LEAN)
@@ -47,7 +52,7 @@ KERNEL(const __grid_constant__ Args args) {
     if constexpr (LOADER_REGISTERS) registers_down<LOADER_REGISTERS>();
     const int warp = uniform((threadIdx.x - CONSUMERS) / 32);
     if (warp == TOKEN_WARPS) load_weights(args);
-    else load_tokens(args, warp);
+    else if (warp < TOKEN_WARPS) load_tokens(args, warp);
     if constexpr (MULTICAST > 1) cluster_sync();
   } else {
     if constexpr (LOADER_REGISTERS) registers_up<CONSUMER_REGISTERS>();

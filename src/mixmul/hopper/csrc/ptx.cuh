@@ -23,6 +23,14 @@ DEVICE bool elect() {
   asm volatile("{.reg .pred p; elect.sync _|p, ~0; selp.u32 %0, 1, 0, p;}" : "=r"(chosen));
   return chosen;
 }
+// A value that the compiler must work out here and keep. It would otherwise do so wherever it is used, again and again.
+DEVICE u32 held(u32 value) { return __shfl_sync(WARP, value, lane()); }
+template <class T> DEVICE T* held(T* global) {
+  T* same = (T*)__shfl_sync(WARP, u64(global), lane());
+  __builtin_assume(__isGlobal(same));
+  return same;
+}
+template <class T> DEVICE T* held_shared(T* shared) { return (T*)__cvta_shared_to_generic(held(address(shared))); }
 // threadIdx.x, hidden from the compiler. What follows from the real one it works out once, before every loop, and holds
 // in registers that these kernels cannot spare.
 DEVICE u32 fresh_thread() { return __shfl_sync(WARP, threadIdx.x, threadIdx.x); }
@@ -43,7 +51,8 @@ DEVICE float fast_reciprocal(float x) { asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(
 // follows one of ours runs, all that was launched before that one is complete, and may be read without waiting.
 DEVICE void await_previous_kernel() { asm volatile("griddepcontrol.wait;\ngriddepcontrol.launch_dependents;" ::: "memory"); }
 
-// For a kernel whose successor does not lean on that.
+// Its two halves: for a kernel whose successor should start later, or does not lean on that rule.
+DEVICE void await_previous_kernel_only() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
 DEVICE void let_next_kernel_start() { asm volatile("griddepcontrol.launch_dependents;" ::: "memory"); }
 
 // ---- Threads, warpgroups and clusters
@@ -119,6 +128,13 @@ template <int Bytes> DEVICE void copy_chunk(u32 to, const void* from, bool zeros
   else
     asm volatile("{.reg .pred p; setp.ne.u32 p, %2, 0; cp.async.cg.shared.global [%0], [%1], 16, p;}" :: "r"(to), "l"(from), "r"(u32(zeros)) : "memory");
 }
+// The same for 16 bytes that are read once, and should not push anything else out of L2.
+DEVICE void stream_chunk(u32 to, const void* from, bool zeros) {
+  asm volatile("{.reg .pred p; setp.ne.u32 p, %2, 0; cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, p, %3;}"
+               :: "r"(to), "l"(from), "r"(u32(zeros)), "l"(evict_first()) : "memory");
+}
+DEVICE void commit_chunks() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+template <int Pending> DEVICE void await_chunks() { asm volatile("cp.async.wait_group %0;" :: "n"(Pending) : "memory"); }
 DEVICE void send_words(bool wanted, int rank, void* to, const u32* four, Barrier& done) {
   asm volatile("{.reg .pred p; setp.ne.u32 p, %6, 0; @p st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [%0], {%1, %2, %3, %4}, [%5];}"
                :: "r"(address_in(rank, to)), "r"(four[0]), "r"(four[1]), "r"(four[2]), "r"(four[3]), "r"(address_in(rank, &done)), "r"(u32(wanted)) : "memory");
@@ -159,6 +175,10 @@ DEVICE void pin(int& r) { asm volatile("" : "+r"(r) :: "memory"); }
 DEVICE void pin(u32& r) { asm volatile("" : "+r"(r) :: "memory"); }
 template <class T, int N> DEVICE void pin(T (&r)[N]) { UNROLL for (int i = 0; i < N; ++i) pin(r[i]); }
 
+DEVICE void load_matrices(u32* four, u32 row) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(four[0]), "=r"(four[1]), "=r"(four[2]), "=r"(four[3]) : "r"(row) : "memory");
+}
 template <bool Transposed> DEVICE void store_matrices(void* row, u32 a, u32 b, u32 c, u32 d) {
   if constexpr (Transposed)
     asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" :: "r"(address(row)), "r"(a), "r"(b), "r"(c), "r"(d) : "memory");

@@ -40,47 +40,24 @@ DEVICE void widen(u32 word, u32 shift, u32* a) {
   }
 }
 
-// A preshuffled panel: the upper rows' words, the lower rows' words, then the four scales of each row.
+// A thread's words of one step, for its upper and its lower row, and each row's four shifts.
 struct Codes {
   u32 words[2][4], shifts[2];
 
-  DEVICE Codes(const u8* panel) {
-    const int thread = threadIdx.x % 128;
-    UNROLL for (int row = 0; row < 2; ++row) {
-      const uint4 all = ((const uint4*)panel)[128 * row + thread];
-      words[row][0] = all.x, words[row][1] = all.y, words[row][2] = all.z, words[row][3] = all.w;
-    }
-    const uint2 both = ((const uint2*)(panel + 4096))[thread / 4];
-    shifts[0] = both.x, shifts[1] = both.y;
+  DEVICE Codes(uint4 upper, uint4 lower, uint2 both)
+      : words{{upper.x, upper.y, upper.z, upper.w}, {lower.x, lower.y, lower.z, lower.w}}, shifts{both.x, both.y} {}
+  // A preshuffled panel: the upper rows' words, the lower rows' words, then the shifts.
+  DEVICE Codes(const u8* panel, int thread = threadIdx.x % 128)
+      : Codes(((const uint4*)panel)[thread], ((const uint4*)panel)[128 + thread], ((const uint2*)(panel + 4096))[thread / 4]) {}
+
+  DEVICE u32 shift(int row, int block) const { return select_bytes(shifts[row], 0, 0x4440 + block); }
+  template <int Blocks> DEVICE void drop() {
+    UNROLL for (int i = 0; i < 2 * (4 - Blocks); ++i) words[i % 2][i / 2] = words[i % 2][i / 2 + Blocks];
+    UNROLL for (int row = 0; row < 2; ++row) shifts[row] >>= 8 * Blocks % 32;
   }
   DEVICE void widen_into(Fragment (&a)[4]) const {
     UNROLL for (int block = 0; block < 4; ++block)
-      UNROLL for (int row = 0; row < 2; ++row) widen(words[row][block], select_bytes(shifts[row], 0, 0x4440 + block), a[block] + row);
+      UNROLL for (int row = 0; row < 2; ++row) widen(words[row][block], shift(row, block), a[block] + row);
     pin(a);
   }
 };
-
-// ---- One block at a time, for weights whose scales are applied after the MMA. `lower` picks the thread's row.
-DEVICE u32 word_of(const u8* panel, int lower, int block) {
-  if constexpr (!PLAIN) return ((const u32*)panel)[512 * lower + threadIdx.x % 128 * 4 + block];
-  // A plain row has 64 bytes a step. Do here what preshuffling would have done.
-  const u8* bytes = panel + (upper_row() + 8 * lower) * 64 + block * 16;
-  u32 word = 0;
-  if constexpr (INPUT == E4M3) {
-    const u32 codes = ((const u16*)bytes)[quad()] | ((const u16*)bytes)[4 + quad()] << 16;
-    word = codes & 0x77777777;
-    UNROLL for (int i = 0; i < 8; ++i) word |= (codes >> (4 * i + 3) & 1) << (i % 4 * 8 + 7 - i / 4 * 4);
-  } else {
-    UNROLL for (int i = 0; i < 4; ++i) word |= (bytes[4 * i + quad()] * 0x1001 & 0x000F000F) << 4 * i;
-  }
-  return word;
-}
-
-DEVICE float scale_of(const Args& args, const Tile& tile, const u8* panel, int p, int lower, int step, int block) {
-  if constexpr (PLAIN) {
-    const int row = min((tile.panel + p) * 64 + upper_row() + 8 * lower, args.n - 1), at = min(4 * step + block, args.k / 32 - 1);
-    return 4 * step + block == at ? args.weight_scales.decode(*args.weight_scales.at(tile.group, row, at)) : 0;
-  }
-  const int at = threadIdx.x % 128 / 4 * 8 + 4 * lower + block;
-  return WEIGHT == INT4 ? ((const float*)(panel + 4096))[at] : from_e8m0(panel[4096 + at]);
-}

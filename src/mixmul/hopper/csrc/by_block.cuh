@@ -1,0 +1,64 @@
+// The main loop for four-bit weights whose scales cannot be folded into their values: INT4, plain MXFP4, and MXFP4 rows
+// of a wide range. Each block of 32 is multiplied alone and scaled in float32, which is exact for any scales.
+
+// `lower` picks the thread's row.
+DEVICE u32 word_of(const u8* panel, int lower, int block) {
+  if constexpr (!PLAIN) return ((const u32*)panel)[512 * lower + threadIdx.x % 128 * 4 + block];
+  // A plain row has 64 bytes a step. Do here what preshuffling would have done.
+  const u8* bytes = panel + (upper_row() + 8 * lower) * 64 + block * 16;
+  u32 word = 0;
+  if constexpr (INPUT == E4M3) {
+    const u32 codes = ((const u16*)bytes)[quad()] | ((const u16*)bytes)[4 + quad()] << 16;
+    word = codes & 0x77777777;
+    UNROLL for (int i = 0; i < 8; ++i) word |= (codes >> (4 * i + 3) & 1) << (i % 4 * 8 + 7 - i / 4 * 4);
+  } else {
+    UNROLL for (int i = 0; i < 4; ++i) word |= (bytes[4 * i + quad()] * 0x1001 & 0x000F000F) << 4 * i;
+  }
+  return word;
+}
+
+DEVICE float scale_of(const Args& args, const Tile& tile, const u8* panel, int p, int lower, int step, int block) {
+  if constexpr (PLAIN) {
+    const int row = min((tile.panel + p) * 64 + upper_row() + 8 * lower, args.n - 1), at = min(4 * step + block, args.k / 32 - 1);
+    return 4 * step + block == at ? args.weight_scales.decode(*args.weight_scales.at(tile.group, row, at)) : 0;
+  }
+  const int at = threadIdx.x % 128 / 4 * 8 + 4 * lower + block;
+  return WEIGHT == INT4 ? ((const float*)(panel + 4096))[at] : from_e8m0(panel[4096 + at]);
+}
+
+template <int W> DEVICE void multiply_by_block(const Args& args, Consumer& c, const Tile& tile, Totals& totals) {
+  // Columns and blocks at a time: few enough to fit beside the totals.
+  constexpr int SLICE = W <= 32 ? W : W % 32 ? 16 : 32, AT_ONCE = ROOM - BLOCKS * W / 2 >= 3 * SLICE + 24 * BLOCK_MMAS && W <= 32 ? 4 : W <= 64 ? 2 : 1;
+  float sums[BLOCKS][W / SLICE][SLICE / 2] = {};
+  NO_UNROLL for (int k = 0; k < c.steps; c.next_stage(++k < c.steps)) {
+    Promotion<SLICE, 0> promotion;
+    UNROLL for (int b = 0; b < BLOCKS; ++b)
+      NO_UNROLL for (int first = 0; first < 4; first += AT_ONCE) {
+        Fragment a[AT_ONCE];
+        float scales[AT_ONCE][2];
+        UNROLL for (int j = 0; j < AT_ONCE; ++j)
+          UNROLL for (int row = 0; row < 2; ++row) {
+            scales[j][row] = scale_of(args, tile, c.panel(b), c.group * BLOCKS + b, row, steps_of(args).first + k, first + j);
+            widen(word_of(c.panel(b), row, first + j), UNIT_SHIFT, a[j] + row);
+          }
+        promotion.load(args, c, tile, c.ring.slot, b);
+        UNROLL for (int s = 0; s < W / SLICE; ++s, promotion.upper += SLICE / 4) {
+          float parts[AT_ONCE][SLICE / 2], part[SLICE / 2] = {};
+          pin(a);
+          mma_fence();
+          UNROLL for (int i = 0; i < AT_ONCE * BLOCK_MMAS; ++i)
+            mma(parts[i / BLOCK_MMAS], a[i / BLOCK_MMAS] + i % BLOCK_MMAS * 4, c.tokens(c.ring.slot, first * BLOCK_MMAS + i) + s * SLICE * 8, i % BLOCK_MMAS);
+          mma_commit();
+          mma_wait<0>();
+          pin(parts), pin(a);
+          UNROLL for (int j = 0; j < AT_ONCE; ++j)
+            UNROLL for (int i = 0; i < SLICE / 2; ++i) (STEP_SCALES ? part : sums[b][s])[i] += parts[j][i] * scales[j][i / 2 % 2];
+          if constexpr (STEP_SCALES) promotion.add(sums[b][s], part);
+          else pin(sums[b][s]);
+        }
+      }
+    c.release(c.ring.slot);
+  }
+  UNROLL for (int b = 0; b < BLOCKS; ++b)
+    UNROLL for (int i = 0; i < COLUMNS / 2; ++i) totals[b][i] = sums[b][i / (SLICE / 2)][i % (SLICE / 2)];
+}
