@@ -17,6 +17,7 @@ from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from mixmul.formats import FORMATS, QTensor, quantize
 from mixmul.lab.check.memory import POISON
@@ -31,6 +32,7 @@ LEVELS = {"e4m3": (-8, 8), "int8": (-127, 127), "e2m1": (-7, 7), "int4": (-8, 7)
 PEAKS = {"e4m3": 7, "int8": 127, "e2m1": 6}
 # Nonzero weights in a row: where one FP8 accumulator may hold the whole sum, and where the sum is requantised.
 LONG_SUM, SHORT_SUM = 512, 32
+BATCH = 1 << 25  # elements of the experts whose results are worked out together
 STEP = SwiGLU(alpha=1024.0)
 
 
@@ -166,13 +168,21 @@ def layer_result(layer: Layer, x: Tensor, ids: Tensor, weights: Tensor) -> tuple
     assert layer.gate_up_bias is not None
     assert layer.down_bias is not None
     exact, rounded = torch.zeros(2, *x.shape, device=x.device)
-    for expert, slots in members(ids, layer.down.shape[0]):
-        tokens, weight = slots // ids.shape[1], weights.flatten()[slots, None].float()
-        both = x[tokens].float() @ layer.gate_up[expert].dequantize().T + layer.gate_up_bias[expert]
-        gate, up = both.chunk(2, 1) if layer.pairing == "halves" else (both[:, 0::2], both[:, 1::2])
+    used, (n, k) = (
+        sorted(members(ids, layer.down.shape[0]), key=lambda member: -len(member[1])),
+        layer.gate_up.shape[1:],
+    )
+    while used:
+        # Many small experts go together, padded to the busiest: one by one, their launches would take seconds.
+        count = max(BATCH // (n * k + len(used[0][1]) * (n + k)), 1)
+        (numbers, lists), used = zip(*used[:count], strict=True), used[count:]
+        experts, slots = torch.tensor(numbers, device=x.device), pad_sequence(list(lists), True, -1)
+        tokens, weight = slots.clamp(min=0) // ids.shape[1], weights.flatten()[slots, None].float()
+        both = x[tokens].float() @ layer.gate_up[experts].dequantize().mT + layer.gate_up_bias[experts, None]
+        gate, up = both.chunk(2, 2) if layer.pairing == "halves" else (both[..., 0::2], both[..., 1::2])
         h = (gate.relu() * up).to(torch.bfloat16 if layer.input_format else x.dtype)
         h = quantize(h, layer.input_format).dequantize() if layer.input_format else h.float()
-        y = h @ layer.down[expert].dequantize().T + layer.down_bias[expert]
-        exact.index_add_(0, tokens, y * weight)
-        rounded.index_add_(0, tokens, y.bfloat16() * weight)
+        y = h @ layer.down[experts].dequantize().mT + layer.down_bias[experts, None]
+        for total, rows in (exact, y), (rounded, y.bfloat16()):
+            total.index_add_(0, tokens.flatten(), (rows * weight).masked_fill_(slots[..., None] < 0, 0).flatten(0, 1))
     return exact, rounded
