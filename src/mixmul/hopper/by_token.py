@@ -39,7 +39,9 @@ def kernel(family: Family, config: Config, source: torch.dtype | None, out: torc
         "MOST_ITEMS": MOST_ITEMS,
         "MOST_STRIPS": MOST_STRIPS,
         "SHARED_BYTES": SHARED_HALF,
-        "X_LEAD": 3, "X_EARLY": 0, **dict(config.x),
+        "LEAD": 3,  # gate_up lets down start so many items before its last
+        "X_EARLY": 0,
+        **dict(getattr(config, "x", ())),
     }
     name = f"mixmul_token_{'gate_up' if family.gated else 'down'}_{family.weight.lower()}"
     mma = variant.mma_functions(family.input or element, {8}, from_registers=True)
@@ -87,7 +89,8 @@ def plan(
         launches.append(Launch(
             kernel(variant.family_of(problems[i]), configs[i], source, dtype), device, tokens * blocks,
             held[2 * i].data_ptr(), *fields.scales(held[2 * i + 1], 0), *fields.array(held[4 + i]), *rows,
-            *routing, *fields.array(weights), *fields.array(add), *result, n, problems[i].k, pairing, blocks, *activation,
+            *routing, *fields.array(weights), *fields.array(add), *result,
+            n, problems[i].k, pairing, blocks, *activation,
         ))  # fmt: skip
     return runtime.Plan(device, launches, 2 * tokens * top_k * padded)
 

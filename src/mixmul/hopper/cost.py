@@ -20,6 +20,8 @@ class Rates(NamedTuple):
     unhidden_start: float = 2500  # if the block cannot start beside the kernel before
     cluster_block: float = 50  # for each block of a cluster past the first
     dram: float = 4600
+    by_token_dram: float = 4200
+    by_token_widening: float = 1.4  # for a step of a panel, to 16 bits
     l2: float = 15000
     latency: float = 910  # of a load: the ring must hold that much
     # A step of one warpgroup that has the processor to itself: fixed, for each column, and for each panel to widen.
@@ -66,8 +68,10 @@ def _longest(*times: float) -> float:
 
 
 def nanoseconds(problem: Problem, family: Family, config: Config, device: Device, r: Rates = RATES) -> float:
-    if config.by_token:
-        return problem.m * problem.n / 64 * -(-problem.k // 128) * family.panel_bytes / r.dram
+    slowness = 1 if "H200" in device.name else 1.43  # of the memory
+    if config.by_token:  # Each pair reads its expert, even one that another pair reads too.
+        panels = problem.m * problem.n / 64 * -(-problem.k // 128)
+        return panels * max(family.panel_bytes * slowness / r.by_token_dram, r.by_token_widening * (not family.input))
     c, cluster, size = config, config.split * config.multicast, 1 if family.input else 2
     used, chunks, width = 1.0, float(-(-problem.m // (c.tokens * c.multicast)) * c.multicast), float(c.tokens)
     if family.grouped:
@@ -91,18 +95,18 @@ def nanoseconds(problem: Problem, family: Family, config: Config, device: Device
     # A step: bound by one warpgroup's chain of waits, by all of them together, or by the loads.
     widening = family.four_bits * size * (1.5 if family.weight == "INT4" or family.plain else 1)
     chain = r.step + c.blocks * (
-        r.lone_many_rows if c.many_rows else r.lone_column * size * width + r.lone_widening * widening
+        r.lone_many_rows * c.width / 128 if c.many_rows else r.lone_column * size * width + r.lone_widening * widening
     )
     column = r.column * size + r.promoted_column * family.promote + r.scaled_column * family.step_scales
     panel = width * r.many_rows_column if c.many_rows else width * column + (r.widening * widening or r.shared_panel)
     step = _longest(chain, crowding * c.panels * panel, r.latency / (c.stages - 1))
 
-    values = c.blocks * (64 if c.many_rows else min(share(c), width) / 2)
+    values = c.blocks * (c.width / 2 if c.many_rows else min(share(c), width) / 2)
     ending = r.tile + r.stored_value * values * (1 + family.gated)
     ending += (c.split > 1) * (r.split + r.split_value * c.blocks * c.tokens / 2)
     work = rounds * (-(-steps // c.split) * step + ending)
     weights = problem.groups * used * problem.n / 64 * steps * family.panel_bytes
-    dram = weights * _longest((1 if "H200" in device.name else 1.43) / r.dram, 1 / (blocks * r.one_processor))
+    dram = weights * _longest(slowness / r.dram, 1 / (blocks * r.one_processor))
     token_bytes = 128 * size * (c.tokens if token_boxes(family, c) else width)
     l2 = tiles * steps * (c.panels * family.panel_bytes / c.multicast + token_bytes) / r.l2
     start = r.launch + r.unhidden_start * (not half) + r.tight_start * tight + r.cluster_block * (cluster - 1)

@@ -58,7 +58,7 @@ def blocks_for(format: str, lines: int, k: int) -> int:
 
 
 def token_scale_strides(spec: Format, groups: int, rows: int) -> tuple[int, int, int]:
-    """Of groups, rows and steps. A product reads one step's scales of many rows at once, and `bmm` those of one group."""
+    """Of groups, rows and steps. A product reads one step's scales of many rows at once, all of one group."""
     if not spec.block_k:
         return 1, groups, 1
     return (rows, 1, groups * rows) if 1 < groups < rows else (1, groups, groups * rows)

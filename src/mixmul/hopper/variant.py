@@ -23,7 +23,6 @@ class Config(NamedTuple):
     many_rows: bool = False  # tokens are the MMA's rows
     resident: int = 1  # blocks launched for each processor
     width: int = 128  # with `many_rows`, the weight rows of an MMA tile
-    x: tuple = ()
 
     @property
     def by_token(self) -> bool:
@@ -42,7 +41,7 @@ class Config(NamedTuple):
     @property
     def loaders(self) -> int:
         """Warpgroups that load. A lone panel's steps are too short for three token warps to keep up."""
-        return dict(self.x).get("L") or 2 if dict(self.x).get("L") or self.panels == 1 and self.tokens <= 32 and self.stages >= 7 else 1
+        return 2 if self.panels == 1 and self.tokens <= 32 and self.stages >= 7 else 1
 
     @property
     def lean(self) -> bool:
@@ -184,7 +183,11 @@ def constants(
         "CONSUMER_REGISTERS": consumer,
         "SHARED_BYTES": shared_bytes(family, c),
         "COPIED_SCALES": copied_scales,
-        "X_OVERLAP": 1, "X_LEAD": -1, "X_PREFETCHED": 3, "X_UNROLL": 2 if family.grouped else 4, **dict(c.x),
+        "OVERLAPS": c.many_rows and c.buffers > 0 and not family.gated,
+        "UNROLLED": 2 if family.grouped else 4,
+        "LATE_START": c.lean and not family.grouped,
+        "LEAD": 0,
+        "PREFETCHED": 7 if c.lean else 3,
     }
 
 

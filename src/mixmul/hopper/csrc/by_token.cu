@@ -226,7 +226,7 @@ template <bool Wide> DEVICE void multiply_items(const Share& me, const Stream& s
     __syncwarp();
     stream.fetch(item + DEPTH * WARPGROUPS, turn);
     // Down fetches as soon as it starts. Any sooner, it would take the memory from this kernel.
-    if (GATED && item + X_LEAD * WARPGROUPS >= items) let_next_kernel_start();
+    if (GATED && item + LEAD * WARPGROUPS >= items) let_next_kernel_start();
 
     const float2 steps = *(const float2*)(factors + 8 * me.window_of(item));
     const float2 parts = FOUR_BITS ? widened_diagonal<Wide>(codes, columns, scales) : diagonal(a, columns);

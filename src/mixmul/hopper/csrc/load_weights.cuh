@@ -1,9 +1,6 @@
 // The weights warp: picks this block's tiles, announces them, and streams their panels into the ring.
 // Weights that meet few tokens are read once, and should not push the tokens out of L2.
 constexpr bool READ_ONCE = TOKENS <= 32;
-// A lean dense kernel lets the next one start once its last loads are on their way, and that one draws its first
-// steps into L2. So the memory stays busy while this one ends. Any sooner, they would only take it from each other.
-constexpr int PREFETCHED = X_PREFETCHED;
 
 // A preshuffled panel's steps follow one another in memory, each as the main loop reads it.
 DEVICE const u8* panel_at(const Args& args, const Tile& tile, int panel, int step) {
@@ -88,7 +85,7 @@ DEVICE void load_weights(const Args& args) {
         // Claimed late, so that tiles with the same weights start together and meet in L2.
         if (claims && k == max(steps.count - 3, 0) && lane() == 0) next = atomicAdd(args.next_tile, 1);
         memory.empty[ring.slot].wait(ring.parity ^ 1);
-        if (STARTS_NEXT_LATE && k + X_LEAD + 1 >= steps.count && index + takers >= tiles.count) let_next_kernel_start();
+        if (LATE_START && k + LEAD + 1 >= steps.count && index + takers >= tiles.count) let_next_kernel_start();
         if (!elect()) continue;
         if (FOLDED && k == 0) load_factors(args, tile, live, filling, memory.full[ring.slot]);
         load_panels(args, memory, tile, live, panels, steps.first + k, ring.slot);

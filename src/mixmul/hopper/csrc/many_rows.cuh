@@ -146,9 +146,7 @@ template <bool First, class Meanwhile> DEVICE void multiply_step(Consumer& c, Su
   c.ring.advance();
 }
 
-// A tile's sums are stored while the next tile's first MMAs run. The other epilogues need too many registers for that.
-constexpr bool OVERLAPS = BUFFERS && !GATED && X_OVERLAP;
-
+// With OVERLAPS a tile's sums are stored while the next tile's first MMAs run. SwiGLU has too few registers for that.
 DEVICE void consume(const Args& args, int group) {
   Consumer c = {held_shared(), {}, group, steps_of(args).count};
   Sums sums[BLOCKS];
@@ -163,7 +161,7 @@ DEVICE void consume(const Args& args, int group) {
     if (64 * group < rows) {
       multiply_step<true>(c, sums, [&](int block) { if constexpr (OVERLAPS) finish_block(block); });
       // Unrolled, the wait for a stage goes among the additions of the step before.
-#pragma unroll X_UNROLL
+#pragma unroll UNROLLED
       for (int k = 1; k < c.steps; ++k) multiply_step<false>(c, sums, [](int) {});
       unfinished = place.slot;
       if constexpr (OVERLAPS) continue;

@@ -109,9 +109,11 @@ DEVICE void init_barriers() {
   if constexpr (CLUSTER > 1) cluster_sync();
 }
 
-constexpr bool STARTS_NEXT_LATE = X_LEAD >= 0 && !GROUPED;
+// With LATE_START the weights warp lets the next kernel start only LEAD steps before its last load. That kernel draws
+// its first PREFETCHED steps into L2, which keeps the memory busy while this one ends. Any sooner, it would only take
+// the memory from this one.
 DEVICE void await_inputs() {
-  if constexpr (STARTS_NEXT_LATE) await_previous_kernel_only();
+  if constexpr (LATE_START) await_previous_kernel_only();
   else await_previous_kernel();
 }
 

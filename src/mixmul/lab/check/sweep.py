@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import random
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple, get_args
 
 import torch
@@ -58,8 +58,11 @@ def own_layout(backend: Backend, op: Op, pair: Pair, device: torch.device) -> st
     return backend.layout(*pair, card(device), "halves" if op == "gate_up" else None)
 
 
-def jobs(backend: Backend, device: torch.device, seed: int = 0) -> list[Job]:
-    """In order of breadth, so that a run that is cut short has still seen every op and format."""
+def jobs(backend: Backend, device: torch.device, seed: int = 0, thorough: Sequence[Pair] = MAIN_PAIRS) -> list[Job]:
+    """In order of breadth, so that a run that is cut short has still seen every op and format.
+
+    The `thorough` pairs get every config, and the others one.
+    """
     ranked: list[tuple[int, Job]] = []
     for op, pair, layout, fast in _kinds(backend, device):
         sizes = (GPU_SIZES if device.type == "cuda" else CPU_SIZES)[op]
@@ -67,7 +70,7 @@ def jobs(backend: Backend, device: torch.device, seed: int = 0) -> list[Job]:
         for problem in (Problem(op, *pair, layout, *size, fast) for size in sizes):
             for config in legal_configs(backend, problem, device):
                 legal.setdefault(config, []).append(problem)
-        if main := pair in MAIN_PAIRS and layout == own_layout(backend, op, pair, device):
+        if main := pair in thorough and layout == own_layout(backend, op, pair, device):
             # Some configs are legal only between those sizes.
             for m in buckets(sizes[-1][0]):
                 problem = Problem(op, *pair, layout, m - m // 16, *sizes[0][1:], fast)
@@ -77,7 +80,8 @@ def jobs(backend: Backend, device: torch.device, seed: int = 0) -> list[Job]:
         salt = f"{seed} {pair} {layout} {fast} {ALIKE.get(op, op)}"
         configs, rotation = sorted(legal, key=lambda c: random.Random(f"{salt} {c}").random()), random.Random(salt)
         if main:
-            ranked += [(rank, Job(tuple(legal[config]), config, BOTH)) for rank, config in enumerate(configs)]
+            dtypes = BOTH if pair in MAIN_PAIRS else BOTH[:1]
+            ranked += [(rank, Job(tuple(legal[config]), config, dtypes)) for rank, config in enumerate(configs)]
         else:
             dtype = rotation.choice(BOTH)
             ranked.append((0, Job((rotation.choice(legal[configs[0]]),), configs[0], (dtype,))))

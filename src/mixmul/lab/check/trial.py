@@ -65,7 +65,7 @@ class Call(NamedTuple):
 
     name: str
     x: Callable[[torch.dtype], Tensor | QTensor]
-    launch: Callable[[Tensor | QTensor, Tensor], None]  # takes x and out
+    launch: Callable[[Tensor | QTensor, Tensor], object]  # takes x and out
     want: Tensor
     bfloat16_want: Tensor | None = None  # another right answer for a bfloat16 result
     ids: Tensor | None = None  # the experts of each row, for the report
