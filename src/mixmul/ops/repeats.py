@@ -57,7 +57,7 @@ def find(
     if is_compiling() or choice.overrides():
         return _UNKNOWN
     key: list[object] = [options, dispatch.forced_backend(), torch.is_grad_enabled()]
-    addresses = []
+    addresses: list[int] = []
     try:
         for w in weights:
             if not isinstance(w, QTensor) or type(data := w.data) not in _ORDINARY:
