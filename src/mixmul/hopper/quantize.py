@@ -58,10 +58,13 @@ def blocks_for(format: str, lines: int, k: int) -> int:
 
 
 def token_scale_strides(spec: Format, groups: int, rows: int) -> tuple[int, int, int]:
-    """Of groups, rows and steps. A product reads one step's scales of many rows at once, all of one group."""
+    """Of groups, rows and steps. A product reads one step's scales of many rows at once.
+
+    Those of `bmm` lie in one group. Other shapes keep the order in which `gemm` can take both axes as rows.
+    """
     if not spec.block_k:
         return 1, groups, 1
-    return (rows, 1, groups * rows) if 1 < groups < rows else (1, groups, groups * rows)
+    return (rows, 1, groups * rows) if 1 < groups <= 16 and rows >= 128 else (1, groups, groups * rows)
 
 
 def quantize(x: Tensor, format: str, rope: tuple[runtime.Kernel, Fields] | None = None) -> QTensor:

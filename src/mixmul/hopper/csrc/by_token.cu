@@ -87,7 +87,8 @@ struct Pieces {
     i64 ids[EACH];
     int experts[EACH];
     UNROLL for (int i = 0; i < EACH; ++i) ids[i] = args.routing.ids.integer(pairs[i] == SKIPPED ? 0 : pairs[i]);
-    UNROLL for (int i = 0; i < EACH; ++i) experts[i] = args.routing.expert_for(ids[i]);
+    const bool wanted = me.token < args.routing.live_tokens();
+    UNROLL for (int i = 0; i < EACH; ++i) experts[i] = wanted ? args.routing.expert_for(ids[i]) : -1;
     UNROLL for (int i = 0; i < EACH; ++i) {
       const u32 at = i * THREADS + threadIdx.x, start = experts[i] * u32(ceil_div(args.n, 64) << GATED) * me.steps * (PANEL_BYTES / 4);
       const u32 scale = scales[i] + experts[i] * u32(args.scales.group_stride);
@@ -126,7 +127,7 @@ struct Stream {
     const uint2 two = *(const uint2*)(codes_listed + 8 * item);
     UNROLL for (int i = 0; i < 2 * PIECE_BYTES; i += 512) {
       const u32 at = i < PIECE_BYTES ? two.x : two.y;
-      stream_chunk(codes_slot + turn * WARPS * SLOT_BYTES + i, codes + at + i % PIECE_BYTES / 4, at == SKIPPED);
+      copy_chunk<16>(codes_slot + turn * WARPS * SLOT_BYTES + i, codes + at + i % PIECE_BYTES / 4, at == SKIPPED);
     }
     if (const u32 at = extras_listed[8 * item]; FOUR_BITS) copy_chunk<4>(extras_slot + turn * WARPS * SLOT_BYTES, extras + at, at == SKIPPED);
     commit_chunks();
@@ -279,6 +280,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) KERNEL(const __grid_con
   if (uniform(__syncthreads_or(pieces.take_scales())) && FOUR_BITS) multiply_items<FOUR_BITS>(me, stream);
   else multiply_items<false>(me, stream);
 
+  await_chunks<0>();
   __syncthreads();
   if (live) UNROLL for (int i = 0; i < WARPGROUPS; ++i) {
     const float4 four = shared.sums[strip][i][threadIdx.x % 8];

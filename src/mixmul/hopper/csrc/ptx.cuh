@@ -121,17 +121,12 @@ template <int Copies, bool ReadOnce = false> DEVICE void copy_bytes(void* to, co
     asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster [%0], [%1], %2, [%3], %4;"
                  :: "r"(address(to)), "l"(from), "r"(bytes), "r"(address(&done)), "h"(u16((1 << Copies) - 1)) : "memory");
 }
-// Copies 4 or 16 bytes, or writes zeros and reads nothing.
+// Copies 4 or 16 bytes, or writes zeros and reads nothing. With a cache hint, ptxas 13.0 can make an illegal instruction.
 template <int Bytes> DEVICE void copy_chunk(u32 to, const void* from, bool zeros = false) {
   if constexpr (Bytes == 4)
     asm volatile("{.reg .pred p; setp.ne.u32 p, %2, 0; cp.async.ca.shared.global [%0], [%1], 4, p;}" :: "r"(to), "l"(from), "r"(u32(zeros)) : "memory");
   else
     asm volatile("{.reg .pred p; setp.ne.u32 p, %2, 0; cp.async.cg.shared.global [%0], [%1], 16, p;}" :: "r"(to), "l"(from), "r"(u32(zeros)) : "memory");
-}
-// The same for 16 bytes that are read once, and should not push anything else out of L2.
-DEVICE void stream_chunk(u32 to, const void* from, bool zeros) {
-  asm volatile("{.reg .pred p; setp.ne.u32 p, %2, 0; cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, p, %3;}"
-               :: "r"(to), "l"(from), "r"(u32(zeros)), "l"(evict_first()) : "memory");
 }
 DEVICE void commit_chunks() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 template <int Pending> DEVICE void await_chunks() { asm volatile("cp.async.wait_group %0;" :: "n"(Pending) : "memory"); }
