@@ -1,7 +1,10 @@
 """Compiles the default configs for every target, with no GPU, and reads the machine code."""
 
 import inspect
+import os
 import re
+import subprocess
+import sys
 from functools import cache
 from pathlib import Path
 
@@ -66,14 +69,31 @@ every_target = pytest.mark.parametrize("target", TARGETS)
 every_case = pytest.mark.parametrize("case", CASES)
 
 
-@cache
-def kernels(target, case):
-    op, weight, inputs, m, groups = CASES[case]
+def build(target, op, weight, inputs, m, groups, k=4096, dtype=torch.bfloat16):
     device = typical(target)
     layout = backend.layout(weight, inputs, device, "halves" if op == "gate_up" else None)
-    problem = Problem(op, weight, inputs, layout, m, 4096, 4096, groups)
-    built = aot.product_kernels(problem, backend.configs(problem, device)[0], device, torch.bfloat16)
+    problem = Problem(op, weight, inputs, layout, m, 4096, k, groups)
+    built = aot.product_kernels(problem, backend.configs(problem, device)[0], device, dtype)
     return {kernel.name: kernel for kernel in built}
+
+
+def build_all(target):
+    built = {case: build(target, *CASES[case]) for case in CASES}
+    built["float16"] = build(target, "gate_up", "mxfp4", None, 65536, 8, dtype=torch.float16)
+    return built | {"others": aot.other_kernels(typical(target))}
+
+
+@cache
+def everything(target):
+    """Triton 3.6 chooses AMD's FP8 conversions once in a process. So another one fills the cache, for one target."""
+    if CARDS[target].amd:
+        environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+        subprocess.run([sys.executable, __file__, target], env=environment, check=True)
+    return build_all(target)
+
+
+def kernels(target, case):
+    return everything(target)[case]
 
 
 def loads(kernel, function, text):
@@ -152,6 +172,26 @@ def test_short_fp8_sums_start_afresh_every_step(target):
 
 @every_target
 def test_other_kernels_fit(target):
-    built = [machine.built(kernel) for kernel in aot.other_kernels(typical(target))]
+    built = [machine.built(kernel) for kernel in kernels(target, "others")]
     assert {"route", "quantize_blocks"} <= {kernel.name for kernel in built}
     assert [kernel for kernel in built if kernel.spills] == []
+
+
+@every_target
+def test_float16_tokens_in_two_parts_compile_and_fit(target):
+    built = machine.built(kernels(target, "float16")["product"])
+    assert re.fullmatch(INSTRUCTIONS[target]["bf16"], built.instruction)
+    assert built.spills == 0 and built.shared <= CARDS[target].shared
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_a_short_k_on_hopper_is_one_pipelined_loop(dtype):
+    kernel = build("sm_90", *CASES["block"], k=512, dtype=dtype)["persistent_product"]
+    built = machine.built(kernel)
+    assert built.spills == 0 and built.shared <= CARDS["sm_90"].shared
+    for function in operands.load_weights, operands._load_step, operands.step_scale:
+        assert all(load.startswith("cp.async") for load in loads(kernel, function, "tl.load"))
+
+
+if __name__ == "__main__":
+    build_all(sys.argv[1])

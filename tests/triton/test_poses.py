@@ -37,7 +37,7 @@ def tiles():
     for target in TARGETS:
         for pair in BLOCK, A8W4:
             configs = backend.configs(problem("gemm", pair, typical(target)), typical(target))
-            for config in {config[:5]: config for config in configs if config.splits < 3}.values():
+            for config in {(config[:5], config.persistent): config for config in configs if config.splits < 3}.values():
                 yield pytest.param(target, pair, config, id=f"{target}-{pair[0]}-{'-'.join(map(str, config[:7]))}")
 
 
@@ -64,6 +64,24 @@ def test_the_order_for_eight_dies_visits_every_tile(op):
         smallest = min(trial.configs())
         assert 1500 // smallest.block_m * (576 // smallest.block_n) > 3 * 8 * 32  # whole rounds, and a remainder
         assert trial.verify(smallest, launches=2) is None
+
+
+@pytest.mark.parametrize(
+    ("pair", "packed", "m", "n", "k"),
+    [
+        (BLOCK, True, 2100, 4112, 96),  # every turn ends a tile, and some programs have a tile more than others
+        (BLOCK, True, 2100, 4112, 672),
+        (BLOCK, True, 1, 16, 160),  # fewer turns than stages
+        (BLOCK, False, 4000, 3001, 300),
+        (("fp8_128x128_e8m0", "fp8_1x128_e8m0"), True, 2100, 4112, 256),
+    ],
+)
+def test_one_loop_over_many_tiles(pair, packed, m, n, k):
+    with posing_as("sm_90"):
+        layout = backend.layout(*pair, describe(0), None) if packed else "plain"
+        trial = Trial(Problem("gemm", *pair, layout, m, n, k), "triton", GPU)
+        (config,) = (config for config in trial.configs() if config.persistent)
+        assert trial.verify(config, (torch.bfloat16, torch.float32)) is None
 
 
 @pytest.mark.parametrize("preshuffled", [False, True])

@@ -17,12 +17,13 @@ from mixmul.triton.cards import card_named, posed
 from mixmul.triton.launch import Compiler
 from mixmul.triton.layouts import STEPS
 from mixmul.triton.recipe import coding, input_coding, layout_for
-from mixmul.triton.space import Config
+from mixmul.triton.space import Config, for_tokens
 
 
 def product_kernels(problem: Problem, config: Config, device: Device, dtype: torch.dtype) -> list[CompiledKernel]:
     """The kernels of an op, for contiguous tokens and results of `dtype`."""
-    launch, plan = Compiler(posed(device), device.target), products.Plan(problem, config)
+    launch = Compiler(posed(device), device.target)
+    plan = products.Plan(problem, for_tokens(config, problem, launch.card, dtype))
     shape = (problem.n, problem.k) if problem.op == "gemm" else (problem.groups, problem.n, problem.k)
     steps = None if problem.layout == PLAIN else STEPS[problem.layout]
     w = (steps or QTensor).empty(shape, problem.weight_format, "meta")

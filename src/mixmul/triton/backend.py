@@ -77,12 +77,12 @@ def gemm(
     x: Tensor | QTensor, w: QTensor, bias: Tensor | None, out: Tensor, input_format: str | None, fast_accumulate: bool
 ) -> None:
     launch = launcher(out)
-    products.multiply(launch, _plan(launch, "gemm", w, input_format, x.shape[0], fast_accumulate), x, w, out, bias)
+    products.multiply(launch, _plan(launch, "gemm", x, w, input_format, x.shape[0], fast_accumulate), x, w, out, bias)
 
 
 def bmm(x: Tensor | QTensor, w: QTensor, out: Tensor, input_format: str | None, fast_accumulate: bool) -> None:
     launch = launcher(out)
-    products.multiply(launch, _plan(launch, "bmm", w, input_format, x.shape[0], fast_accumulate), x, w, out)
+    products.multiply(launch, _plan(launch, "bmm", x, w, input_format, x.shape[0], fast_accumulate), x, w, out)
 
 
 def grouped_gemm(
@@ -95,7 +95,7 @@ def grouped_gemm(
     expected_rows: int,
 ) -> None:
     launch = launcher(out)
-    plan = _plan(launch, "grouped_gemm", w, input_format, expected_rows, fast_accumulate)
+    plan = _plan(launch, "grouped_gemm", x, w, input_format, expected_rows, fast_accumulate)
     products.multiply(launch, plan, x, w, out, counts=counts)
 
 
@@ -111,14 +111,19 @@ def experts(
     out: Tensor,
 ) -> None:
     launch, routing = launcher(out), products.Routing(ids, weights, expert_map, count)
-    up = _plan(launch, "gate_up", layer.gate_up, layer.input_format, expected_rows, layer.fast_accumulate)
-    down = _plan(launch, "down", layer.down, layer.input_format, expected_rows, layer.fast_accumulate)
+    up = _plan(launch, "gate_up", x, layer.gate_up, layer.input_format, expected_rows, layer.fast_accumulate)
+    down = _plan(launch, "down", x, layer.down, layer.input_format, expected_rows, layer.fast_accumulate)
     chosen, first, second = products.sort(launch, routing, up, down)
     hidden = products.gate_up(launch, up, layer, x, first, count)
     products.down(launch, down, layer, hidden, second, chosen, routing, add, out)
 
 
-def _plan(launch: Launcher, op: Op, w: QTensor, input_format: str | None, m: int, fast: bool) -> products.Plan:
+def _plan(
+    launch: Launcher, op: Op, x: Tensor | QTensor, w: QTensor, input_format: str | None, m: int, fast: bool
+) -> products.Plan:
     groups = 1 if op == "gemm" else w.shape[0]
     problem = Problem(op, w.format, input_format, w.layout, m, w.shape[-2], w.shape[-1], groups, fast)
-    return products.Plan(problem, choose("triton", configs, problem, launch.device))
+    config = choose("triton", configs, problem, launch.device)
+    if isinstance(x, Tensor):
+        config = space.for_tokens(config, problem, launch.card, x.dtype)
+    return products.Plan(problem, config)

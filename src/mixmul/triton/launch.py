@@ -33,7 +33,10 @@ class Launcher:
 
 
 class Compiler(Launcher):
-    """Takes meta tensors, and specialises on them as a launch would, so it fills the caches that a launch reads."""
+    """Takes meta tensors, and specialises on them as a launch would, so it fills the caches that a launch reads.
+
+    One process must not compile for two AMD targets: Triton 3.6 gives the second the FP8 conversions of the first.
+    """
 
     def __init__(self, device: Device, isa: str) -> None:
         super().__init__(device, isa)

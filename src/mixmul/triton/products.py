@@ -20,7 +20,7 @@ from mixmul.triton import activations
 from mixmul.triton.activations import Tokens
 from mixmul.triton.kernels import combine, schedule
 from mixmul.triton.kernels.operands import Weights
-from mixmul.triton.kernels.product import Finish, product
+from mixmul.triton.kernels.product import Finish, persistent_product, product
 from mixmul.triton.launch import Launcher, absent, integers, with_unit_stride
 from mixmul.triton.recipe import Coding, Recipe, Tile, input_coding, one_scale, recipe_for
 from mixmul.triton.space import Config
@@ -157,9 +157,19 @@ def _product(
     in_turn = launch.isa == "sm_90" and _crowded(config, recipe)
     tile = _tile(*config[:4], pairing, hidden, uniform, *aligned, splits > 1, in_turn, card.dies, launch.isa)
     table, order, top_k = rows or (None, None, 1)
-    across = -(-n // tile.width) * splits
+    across, m = -(-n // tile.width) * splits, x.data.shape[0]
+    weights = _weights(w, words=recipe.method == "widened" and recipe.w_bytes < recipe.step)
+    if config.persistent:
+        launch(
+            persistent_product,
+            min(-(-m // config.block_m) * across, launch.device.processors),
+            *(x.data, x_strides[0], x.scale, scale_strides[0], scale_strides[2], out.data, out_strides[0], finish),
+            *(weights, config.band, m, n, problem.k, config.stages, recipe, tile),
+            **_options(launch, config),
+        )
+        return
     if table is None:
-        programs = problem.groups * -(-x.data.shape[0] // config.block_m) * across
+        programs = problem.groups * -(-m // config.block_m) * across
     else:  # a program for each expected tile, and enough to fill the card if that guess is far too low
         programs = schedule.slots_for(problem.m, problem.groups, config.block_m) * across
         programs = min(max(programs, 2 * launch.device.processors), (table.shape[0] - 1) * across)
@@ -167,8 +177,7 @@ def _product(
         product,
         programs,
         *(x.data, *x_strides, *scale_strides, out.data, *out_strides, finish),
-        *(top_k, splits, config.band, x.data.shape[0], n),
-        _weights(w, words=recipe.method == "widened" and recipe.w_bytes < recipe.step),
+        *(top_k, splits, config.band, m, n, weights),
         *(problem.k, x.scale, out.scale, table, order, recipe, tile),
         **_options(launch, config),
     )

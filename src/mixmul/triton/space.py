@@ -5,6 +5,8 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
+import torch
+
 from mixmul.plan.problem import Device, Problem
 from mixmul.triton.cards import Card, card_named
 from mixmul.triton.layouts import STEPS
@@ -22,6 +24,7 @@ class Config(NamedTuple):
     band: int = 8  # rows of tiles that are visited together
     instruction: int = 0  # AMD: the MFMA's rows, 16 or 32
     waves_per_eu: int = 0  # waves that must fit on a SIMD together, which caps registers; 0 leaves it to the compiler
+    persistent: bool = False  # a program for each processor goes through its tiles in one loop
 
 
 def configs(problem: Problem, device: Device) -> list[Config]:
@@ -31,6 +34,10 @@ def configs(problem: Problem, device: Device) -> list[Config]:
         card, problem.weight_format, problem.input_format, problem.layout, problem.k, problem.fast_accumulate
     )
     tiles = _amd_tiles(card, recipe) if card.amd else _nvidia_tiles(card, recipe)
+    tiles = [tile for tile in tiles if not _spills(tile, card, recipe, problem)]
+    if problem.op == "gemm" and card.target == "sm_90" and recipe.x_stage == recipe.w_stage == "step":
+        # For a short K, two ways to hide a tile's start and its stores: a second tile on the processor, or one loop.
+        tiles += [Config(128, 64, 2, False, 4, 3), Config(128, 128, 2, False, 8, 3, persistent=True)]
     if problem.op == "gate_up":
         tiles = [tile for tile in tiles if tile.panels == 2]
         pairing = STEPS[problem.layout].pairing if recipe.packed else "halves"
@@ -40,6 +47,31 @@ def configs(problem: Problem, device: Device) -> list[Config]:
     tiles = list(dict.fromkeys(fitted for tile in tiles if (fitted := _fitted(tile, card, recipe))))
     legal = [tile._replace(splits=splits) for tile in tiles for splits in _splits(problem, tile, device)]
     return sorted(legal, key=lambda config: _cost(problem, config, device, recipe))
+
+
+def for_tokens(config: Config, problem: Problem, card: Card, dtype: torch.dtype) -> Config:
+    """The config as it runs. float16 tokens meet MX weights in two parts, and both must fit in registers."""
+    if dtype != torch.float16 or problem.input_format or not problem.weight_format.startswith("mx"):
+        return config
+    if (
+        card.target == "sm_100"
+    ):  # Triton 3.6 crashes while it pipelines the four instructions of two panels on Blackwell
+        return config._replace(stages=1) if config.panels == 2 else config
+    rows = 128 if card.target == "sm_90" else 64 if card.amd else 32
+    return config._replace(block_m=min(config.block_m, rows // config.panels))
+
+
+def _spills(tile: Config, card: Card, recipe: Recipe, problem: Problem) -> bool:
+    """Whether Triton 3.6 finds too few registers for the main loop of a tile that suits other formats."""
+    shape, hopper = tile[:3], card.target == "sm_90"
+    if card.amd:
+        byte_scales = problem.weight_format == "fp8_128x128_e8m0" or problem.input_format == "fp8_1x128_e8m0"
+        return shape == (128, 128, 2) and recipe.w_block == 128 and byte_scales and card.target != "gfx950"
+    plain = recipe.method == "widened" and not recipe.packed  # an address for each row
+    if plain and (shape == (32, 128, 2) or (shape == (64, 128, 2) and card.target == "sm_89")):
+        return True
+    # With the weights first, a thread holds the scales of many tokens, for this step and the next.
+    return tile.swap and recipe.x_stage == "step" and shape == ((128, 128, 1) if hopper else (32, 128, 2))
 
 
 def _nvidia_tiles(card: Card, recipe: Recipe) -> list[Config]:
@@ -85,7 +117,7 @@ def _fitted(tile: Config, card: Card, recipe: Recipe) -> Config | None:
 
 def _splits(problem: Problem, tile: Config, device: Device) -> list[int]:
     """Splits are whole blocks of 128, so none shares a scale with another. They are for grids that leave room."""
-    if problem.op in ("gate_up", "down") or _tiles(problem, tile) >= 2 * device.processors:
+    if problem.op in ("gate_up", "down") or tile.persistent or _tiles(problem, tile) >= 2 * device.processors:
         return [1]
     return [splits for splits in (1, 2, 3, 4, 8) if splits <= -(-problem.k // 128)]
 
@@ -127,8 +159,11 @@ def _cost(problem: Problem, config: Config, device: Device, recipe: Recipe) -> f
         busy = max(_step_bytes(config, recipe) / 80e3, weights * config.block_m / 3.7e6) + 0.02
         alone = max(busy, 0.4 + weights / 100e3)
         busy *= 1.15 if config.stages == 2 and not card.amd else 1  # one step in flight does not cover the latency
+        if not card.amd and not config.swap and (config.block_n == 64 or config.persistent):
+            busy *= 1.2  # a narrow instruction waits for shared memory; one loop works out addresses in every step
     together = max(min(card.shared // (config.stages * _step_bytes(config, recipe)), 32768 // area, 4), 1)
-    work = -(-tiles // device.processors) * (steps * busy + area / 8e3)
+    rounds = -(-tiles // device.processors)
+    work = rounds * steps * busy + (1 + (rounds - 1) / (1 + config.persistent)) * area / 8e3
     latency = -(-tiles // (device.processors * together)) * (steps * alone + 2.0)
     stream = _active(problem) * problem.n * steps * config.splits * recipe.w_bytes / 4e6
     cost = max(work, latency, stream) + 0.1 * (work + latency)

@@ -301,3 +301,56 @@ def product(
             if top < bottom:
                 _tile(call, out_scale, order, group, top, bottom, column, R, T)
             turn += tl.num_programs(0)
+
+
+@triton.jit(do_not_specialize=["x_row", "x_scale", "scale_row", "scale_step", "out_row", "band", "m"])
+def persistent_product(
+    x: tl.tensor,
+    x_row: tl.int64,
+    x_scale: tl.tensor,
+    scale_row: tl.int64,
+    scale_step: tl.int64,
+    out: tl.tensor,
+    out_row: tl.int64,
+    finish: Finish,
+    w: Weights,
+    band: tl.int32,
+    m: tl.int32,
+    n: tl.int32,
+    k: tl.int32,
+    STAGES: tl.constexpr,
+    R: tl.constexpr,
+    T: tl.constexpr,
+) -> None:
+    """`gemm` for a short K. The steps of all a program's tiles are one loop, which the compiler pipelines as a whole.
+
+    So a tile's first operands arrive while the tile before it is being stored. Only scalars pass from turn to turn:
+    Triton's own flattening carries the pointers, and then spills and does not prefetch the tokens.
+    """
+    down, across, steps = tl.cdiv(m, T.block_m), tl.cdiv(n, T.width), tl.cdiv(k, R.step)
+    turns = tl.cdiv(down * across - tl.program_id(0), tl.num_programs(0)) * steps
+    index, top, left, step = tl.program_id(0) - tl.num_programs(0), 0, 0, -1
+    SHAPE: tl.constexpr = (T.block_m, T.block_n)
+    zero = tl.zeros(SHAPE, tl.float32)
+    sums = zero, zero
+    for _ in tl.range(0, turns, num_stages=STAGES, disable_licm=True):  # stages named here prefetch the scales too
+        step = tl.where(step == steps - 1, 0, step + 1)
+        if step == 0:
+            index += tl.num_programs(0)
+            row, column = banded(index % (down * across), down, across, band)  # the pipeline looks past the last tile
+            top, left = row * T.block_m, column * T.width
+        sources = tl.minimum(top + tl.arange(0, T.block_m), m - 1).to(tl.int64)
+        tokens = Rows(x + sources * hinted(x_row, T.x_aligned), x_scale + sources * scale_row, scale_step, 0)
+        panels = weight_rows(w, 0, left, n, 0, R, T), weight_rows(w, 0, left + T.block_n, n, 1, R, T)
+        token_scale, w_scales = _step_scales(tokens, panels, step, True, R, T)
+        turn = load_tokens(tokens, step, k, R, T), tokens, token_scale, step, k
+        first = _add_step(sums[0], zero, turn, panels[0], w_scales[0], R, T)
+        start = as_float(first.to(tl.int32, bitcast=True) & _hidden_zero(tokens))  # in turn, as in `_main_loop`
+        sums = first, _add_step(sums[1], start, turn, panels[1], w_scales[1], R, T)
+        if step == steps - 1:
+            rows = top + tl.arange(0, T.block_m)
+            starts = out + rows.to(tl.int64) * hinted(out_row, T.out_aligned)
+            for p in tl.static_range(2):
+                columns = left + p * T.block_n + tl.arange(0, T.block_n)
+                _store(starts, _scaled(sums[p], tokens, w, finish, 0, columns, n, p, R, T), rows < m, columns, n)
+            sums = zero, zero
