@@ -55,6 +55,8 @@ def test_shares_are_contiguous_and_even():
             routing = Routing(ranks, experts, 1, 1, 1, torch.float32)
             shares = [share.tolist() for share in torch.arange(experts).tensor_split(ranks)]
             assert [list(routing.experts_of(rank)) for rank in range(ranks)] == shares
+            expected = [routing.expected_rows(rank, 5 * experts) for rank in range(ranks)]
+            assert expected == [max(5 * len(share), 1) for share in shares]
 
 
 def test_error_survives_pickling():

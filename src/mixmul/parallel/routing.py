@@ -38,7 +38,8 @@ class Routing(NamedTuple):
 
     def expected_rows(self, rank: int, tokens: int) -> int:
         """The (token, expert) pairs that a rank gets from uniform routing of `tokens` tokens over all ranks."""
-        return max(tokens * self.top_k * len(self.experts_of(rank)) // self.num_experts, 1)
+        owned = (self.num_experts - 1 - rank) // self.ranks + 1  # Not by `experts_of`: these ints may be symbolic.
+        return max(tokens * self.top_k * owned // self.num_experts, 1)
 
 
 @dataclass(frozen=True, eq=False)
