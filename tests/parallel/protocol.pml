@@ -56,7 +56,7 @@ Rank ranks[RANKS];
 #define PARTIALS_RAISED(block) (WITHOUT == 5 || ALL(ANNOUNCED))
 #define SHARES_RAISED(block) (WITHOUT == 6 || (ranks[0].homeward[block] >= turn && ranks[1].homeward[block] >= turn && ranks[2].homeward[block] >= turn))
 
-/* A lone block does the work of both. */
+/* A lone block does the work of both. It also stands for find_starts, send_spread and signal_sent, one after another. */
 #define STORE(cells) cells[b] = turn; cells[(grid == 1 -> 1 : b)] = turn
 
 inline store_results() {
@@ -81,7 +81,7 @@ inline dispatch_and_combine() {
     od;
     if :: grid = 1 :: grid = BLOCKS fi;           /* Each rank picks its own grid, anew in each turn. */
     do
-    STEP(0, HEADERS_RAISED, skip)                 /* await_headers, in send_pairs and send_once: wait */
+    STEP(0, HEADERS_RAISED, skip)                 /* await_headers, in send_pairs, send_once and find_starts: wait */
     STEP(1, ALWAYS, assert(ALL(COUNTS_RIGHT)); STORE(me.batch))  /* read_counts; deliver */
     STEP(2, ALWAYS, signal_outward())             /* signal_block */
     END(3)

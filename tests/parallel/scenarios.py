@@ -8,6 +8,7 @@ import random
 import runpy
 import time
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -30,7 +31,9 @@ def tokens_of(routing, rank, tokens, seed=0):
 
 def toy(x, ids, weights, experts):
     """Of the `experts`, numbered from 0 in `ids`, expert e multiplies by e % 4 + 1."""
-    gains = torch.where((ids >= 0) & (ids < len(experts)), ((ids + experts.start) % 4 + 1) * weights, 0.0)
+    gains = torch.where(
+        (ids >= 0) & (ids < experts.stop - experts.start), ((ids + experts.start) % 4 + 1) * weights, 0.0
+    )
     return (x.float() * gains.sum(1, keepdim=True)).to(x.dtype)
 
 
@@ -101,6 +104,17 @@ def quantized_tokens(me):
             assert (batch.x.format, batch.x.data.dtype, batch.x.shape[1]) == (format, x.data.dtype, 160)
             same(batch.x.data.view(torch.uint8)[: len(data)], data)
             same(batch.x.scale[: len(data)], scale)
+
+
+def spread_tokens(me):
+    """The kernel that a table takes for many tokens, whose rows take several blocks."""
+    from mixmul.parallel import configs
+
+    choose, spread = configs.choose, configs.Config("spread", 1, 4, 1)
+    with mock.patch.object(configs, "choose", lambda op, *rest: spread if op == "dispatch" else choose(op, *rest)):
+        with me.experts(hidden=1100) as ep:
+            round_trip(me, ep, everyones(me, ep, [5, 0, 2]))
+        quantized_tokens(me)
 
 
 def real_experts(me):
@@ -298,15 +312,15 @@ def compiled(me):
             batch = ep.dispatch(x, ids, weights)
             return ep.combine(toy(batch.x, batch.ids, batch.weights, ep.experts), batch), tp.gemm(factors, w)
 
-        # On the CPU only rank 0 compiles, so its calls must match the eager ones of the others.
-        backend = "inductor" if me.mode != "cpu" else "aot_eager"
-        run = step if me.rank and me.mode == "cpu" else torch.compile(step, fullgraph=True, backend=backend)
+        # On the CPU rank 0 finds out what varies, rank 1 is told, and rank 2 does not compile. Their calls must match.
+        options = {"backend": "aot_eager", "dynamic": me.rank == 1 or None} if me.mode == "cpu" else {"dynamic": True}
+        run = step if me.rank == 2 else torch.compile(step, fullgraph=True, **options)
         for tokens in 5, 9, 12:
             x, ids, weights = (t.to(me.device) for t in tokens_of(ep.routing, me.rank, tokens))
             out, product = run(x, ids, weights, product_of(me, me.rank, tokens)[0])
             same(out, toy(x, ids, weights, range(16)))
             same(product, sum(product_of(me, rank, tokens)[2] for rank in range(me.ranks)))
-            if me.rank == 0 and tokens == 9:
+            if tokens == 9:
                 torch.compiler.set_stance("fail_on_recompile")
 
 

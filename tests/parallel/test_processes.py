@@ -22,7 +22,7 @@ def test_ranks_give_one_ranks_result(mode, ranks, tmp_path):
 
 @pytest.mark.parametrize("mode", ["cpu", PEER])
 def test_edges(mode, tmp_path):
-    run(EDGES + [s.closing_frees] * (mode == "peer"), 2, mode, tmp_path)
+    run(EDGES + [s.spread_tokens, s.closing_frees] * (mode == "peer"), 2, mode, tmp_path)
 
 
 @pytest.mark.parametrize("mode", ["cpu", PEER])
@@ -49,9 +49,15 @@ def test_collective_transport_carries_gpu_tensors(mode, tmp_path):
 
 @pytest.mark.skipif(not find_spec("triton"), reason="needs Triton")
 def test_peer_kernels_in_tritons_interpreter(tmp_path):
-    run([s.uneven_shares, s.idle_ranks, s.products, s.different_calls, s.closed_rank], 2, "interpreted", tmp_path)
+    scenarios = [s.uneven_shares, s.spread_tokens, s.idle_ranks, s.products, s.different_calls, s.closed_rank]
+    run(scenarios, 2, "interpreted", tmp_path)
 
 
 @pytest.mark.parametrize("mode", ["cpu", SLOW_PEER])
-def test_example_benchmark_and_torch_compile(mode, tmp_path):
-    run([s.example, s.benchmark, s.compiled], 2, mode, tmp_path)
+def test_torch_compile(mode, tmp_path):
+    run([s.compiled], 3 if mode == "cpu" else 2, mode, tmp_path)
+
+
+@pytest.mark.parametrize("mode", ["cpu", PEER])
+def test_example_and_benchmark(mode, tmp_path):
+    run([s.example, s.benchmark], 2, mode, tmp_path)

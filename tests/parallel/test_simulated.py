@@ -56,15 +56,16 @@ def round_trip(ranks, sizes, theres, backs, seed=0):
 def test_each_rank_may_choose_any_kernel_and_grid(count, hidden):
     ranks = simulate(Routing(count, 50, hidden, 6, 700, torch.bfloat16))
     for seed, blocks in enumerate([1024, 1, 600, 7]):
-        theres = [Config(kernel, blocks, 4, 8) for kernel in ("pairs", "once")]
+        theres = [Config(kernel, blocks, 4, 8) for kernel in ("pairs", "once")] + [Config("spread", 1, 4, 1)]
         backs = [Config(kernel, blocks, 4, 8) for kernel in ("gather", "scatter")]
         step = (-1) ** seed
         round_trip(ranks, [700, 0, 1, 130] if blocks > 1 else [9], theres[::step], backs[::step], seed)
 
 
-def test_nothing_is_stored_past_the_live_rows():
+@pytest.mark.parametrize("there", [None, Config("spread", 1, 4, 1)])
+def test_nothing_is_stored_past_the_live_rows(there):
     ranks = simulate(Routing(3, 50, 1000, 6, 700, torch.bfloat16))
-    for batch in round_trip(ranks, [5, 200], [None], [None]):
+    for batch in round_trip(ranks, [5, 200, 0], [there], [None]):
         for rows in batch.x, batch.ids, batch.weights, batch.out:
             assert (rows[batch.count.item() :].view(torch.uint8) == 0xFF).all()
 
@@ -76,7 +77,7 @@ def test_offsets_past_two_to_the_31():
     (rank,) = simulate(Routing(1, 1, hidden, 1, tokens, torch.bfloat16))
     x = (torch.arange(tokens, device=Here.device) % 251 + 1).bfloat16()[:, None].repeat(1, hidden)
     ids = torch.zeros(tokens, 1, dtype=torch.int32, device=Here.device)
-    for there, back in ("pairs", "scatter"), ("once", "gather"):
+    for there, back in ("pairs", "scatter"), ("once", "gather"), ("spread", "gather"):
         (batch,) = heap.lockstep([rank.dispatching(x.neg_(), ids, ids.float(), Config(there, 1024, 8, 1))])
         assert torch.equal(heap.lockstep([rank.combining(batch.x, Config(back, 1024, 8, 1))])[0], x)
     del rank, batch
@@ -93,6 +94,7 @@ def test_lapping_on_a_stream_each():
     routing, chance = Routing(3, 50, 1000, 6, 700, torch.bfloat16), random.Random(0)
     ranks = simulate(routing)
     theres = [Config(kernel, blocks, 4, 8) for kernel in ("pairs", "once") for blocks in (1, 5, 24)]
+    theres += [Config("spread", 1, 4, 1)] * 3
     backs = [Config(kernel, blocks, 4, 8) for kernel in ("gather", "scatter") for blocks in (1, 5, 24)]
     inputs = [on_gpu(*tokens_of(routing, r, 100)) for r in range(3)]
     wrong = torch.zeros(3, dtype=torch.int64, device=Here.device)
@@ -113,7 +115,7 @@ def test_lapping_on_a_stream_each():
         delays = [chance.choice([0, 1, 20_000, 300_001]) for _ in range(2)]
         return turn(r, chance.choice([0, 1, 9, 100]), chance.choice(theres), chance.choice(backs), delays)
 
-    for there, back in zip(theres, backs, strict=True):  # Loading a kernel may wait for one that is spinning.
+    for there, back in zip(theres, backs * 2, strict=False):  # Loading a kernel may wait for one that is spinning.
         heap.lockstep([turn(r, 9, there, back, [1, r]) for r in range(3)])
     # One graph whose branches are the ranks would leave their overlap to the driver, so each has its own.
     graphs, streams = [torch.cuda.CUDAGraph() for _ in ranks], [torch.cuda.Stream() for _ in ranks]
@@ -130,13 +132,14 @@ def test_lapping_on_a_stream_each():
     assert wrong.tolist() == [0, 0, 0]
 
 
-def test_a_timeout_writes_nan_and_tells_the_host_and_the_late_rank():
+@pytest.mark.parametrize("there", [None, Config("spread", 1, 4, 1)])
+def test_a_timeout_writes_nan_and_tells_the_host_and_the_late_rank(there):
     ranks = simulate(Routing(3, 50, 1000, 6, 700, torch.bfloat16), timeout=0.2)
-    round_trip(ranks, [4], [None], [None])
+    round_trip(ranks, [4], [there], [None])
     given = on_gpu(*tokens_of(ranks[0].routing, 0, 4))
     start = time.monotonic()
     for _ in range(200):  # Only the first waits.
-        batches = heap.lockstep([rank.dispatching(*given) for rank in ranks[::2]])
+        batches = heap.lockstep([rank.dispatching(*given, there) for rank in ranks[::2]])
         outs = heap.lockstep([rank.combining(batch.x) for rank, batch in zip(ranks[::2], batches, strict=True)])
     assert all(out.isnan().all() for out in outs) and [batch.count.item() for batch in batches] == [0, 0]
     assert time.monotonic() - start < 200 * 0.2 / 2

@@ -21,11 +21,12 @@ from mixmul.plan.problem import bucket
 OURS = {
     "pairs": ("dispatch", "pairs"),
     "once": ("dispatch", "once"),
+    "spread": ("dispatch", "spread"),
     "in place": ("combine_in_place", "gather"),
     "gather": ("combine", "gather"),
     "scatter": ("combine", "scatter"),
 }
-DISPATCHES = "pairs", "once", "torch direct", "torch packed", "collective dispatch"
+DISPATCHES = "pairs", "once", "spread", "torch direct", "torch packed", "collective dispatch"
 COMBINES = "in place", "gather", "scatter", "torch", "collective combine"
 
 

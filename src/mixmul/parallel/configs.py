@@ -14,16 +14,21 @@ from mixmul.plan.problem import Device
 
 FOLDER = "parallel"  # within each folder of tables
 # "combine_in_place" is a combine of `batch.out`, which needs no copy before it is gathered.
-KERNELS = {"dispatch": ("pairs", "once"), "combine": ("scatter", "gather"), "combine_in_place": ("gather", "scatter")}
+KERNELS = {
+    "dispatch": ("pairs", "once", "spread"),
+    "combine": ("scatter", "gather"),
+    "combine_in_place": ("gather", "scatter"),
+}
 WARPS, LOADS, MOST_BLOCKS = (4, 8, 16), (1, 2, 4, 8), 1024
 SHAPES = (4, 8), (4, 4), (8, 4), (16, 2)  # the warps and loads that are tried
+SPREAD_SHAPES = (4, 1), (4, 2), (8, 2), *SHAPES  # Its blocks are many, so they may be small.
 # A rank with few tokens of its own may still have many results to return.
 FEWEST_BLOCKS = 64
 
 
 class Config(NamedTuple):
     kernel: str
-    blocks: int  # at most
+    blocks: int  # at most; "spread" has as many as its work needs
     warps: int
     loads: int  # of 16 bytes, that a thread has in flight
 
@@ -54,6 +59,8 @@ def by_rule(op: str, ranks: int, tokens: int, device: Device, kernel: str | None
     kernel = kernel or ("once" if op == "dispatch" and tokens >= device.processors else KERNELS[op][0])
     if kernel == "once":
         return Config(kernel, min(2 * device.processors, MOST_BLOCKS), 8, 4)
+    if kernel == "spread":
+        return Config(kernel, 1, 8, 4)
     if kernel == "pairs":
         return Config(kernel, min(3 * device.processors, MOST_BLOCKS), 4, 8)
     return Config(kernel, min(max(tokens * ranks, FEWEST_BLOCKS), 4 * device.processors, MOST_BLOCKS), 4, 8)
@@ -67,6 +74,9 @@ def candidates(op: str, ranks: int, tokens: int, device: Device) -> list[Config]
     grids = sorted({FEWEST_BLOCKS, *(min(each * device.processors, MOST_BLOCKS) for each in (1, 2, 3, 4, 8))})
     found = []
     for kernel in KERNELS[op]:
+        if kernel == "spread":
+            found += [Config(kernel, 1, *shape) for shape in SPREAD_SHAPES]
+            continue
         items = tokens if kernel == "once" else tokens * ranks
         useful = grids[: 1 + sum(blocks < items for blocks in grids)]
         found += [Config(kernel, blocks, *shape) for blocks, shape in product(useful, SHAPES)]

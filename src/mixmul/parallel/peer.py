@@ -75,9 +75,6 @@ class PeerExperts:
         yield
 
         config = config or self._config("dispatch", words)
-        kernel, items = (
-            (experts.send_pairs, tokens * link.ranks) if config.kernel == "pairs" else (experts.send_once, tokens)
-        )
         received: Tensor | QTensor
         if isinstance(x, QTensor):
             scales = self._view(self._scale, x.scale.shape[1], x.scale.dtype)
@@ -89,10 +86,18 @@ class PeerExperts:
             scale, constants["SCALES"] = (self._weights, 0, 0), 0  # never read
         given = words, ids, weights.contiguous(), *scale
         batch = self._view(self._x, words.shape[1], words.dtype), self._ids, self._weights, scales
-        # A thread for each header.
-        config = config._replace(warps=max(config.warps, experts.padded(-(-(link.ranks**2) // 32))))
         arguments = *given, batch, *sizes, self._places, kind, self._count
-        link.launch(kernel, min(max(items, 1), config.blocks), *arguments, **constants, **self._copying(words, config))
+        warps = experts.padded(-(-(link.ranks**2) // 32))  # a thread for each header
+        if config.kernel == "spread":
+            link.launch(experts.find_starts, 1, self._count, link.rank, link.ranks, num_warps=warps)
+            constants |= self._copying(words, config)
+            if blocks := tokens * -(-constants["ROW"] // constants["CHUNK"]):
+                link.launch(experts.send_spread, blocks, *arguments, **constants)
+            link.launch(experts.signal_sent, 1, link.rank, kind, link.ranks)
+        else:
+            kernel, each = (experts.send_pairs, link.ranks) if config.kernel == "pairs" else (experts.send_once, 1)
+            constants |= self._copying(words, config._replace(warps=max(config.warps, warps)))
+            link.launch(kernel, min(max(tokens * each, 1), config.blocks), *arguments, **constants)
         yield
 
         link.launch(experts.await_tokens, link.ranks, self._count, kind, num_warps=16)

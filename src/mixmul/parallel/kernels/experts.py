@@ -1,6 +1,7 @@
 """Dispatch and combine.
 
     count_routes, plan_routes ──HEADERS──> send_pairs or send_once ──OUTWARD──> await_tokens      (the experts run)
+                                          or find_starts, send_spread, signal_sent
     offer_results or scatter_results ──HOMEWARD──> await_results, sum_results
 
 A batch holds rank 0's tokens, then rank 1's, each in their own order. `places[d, t]` counts the tokens before t that
@@ -23,6 +24,7 @@ from mixmul.parallel.kernels.flags import (
     NOTE,
     OUTWARD,
     SOURCES,
+    STARTS,
     TURNS,
     copies,
     count_turn,
@@ -204,33 +206,40 @@ def deliver(
     token: tl.tensor,
     targets: tl.tuple,
     place: tl.tensor,
+    columns: tl.tuple,
     TOP_K: tl.constexpr,
     ROW: tl.constexpr,
     SCALES: tl.constexpr,
     CHUNK: tl.constexpr,
 ) -> None:
-    """Loads a token once, and stores it at each of the `destinations` where it has a place."""
+    """Loads a range of a token's columns once, and stores it at each of the `destinations` where it has a place.
+
+    The ids, weights and scales go with the range that starts the row.
+    """
+    first, end = columns
     x, ids, weights, scale, scale_row, scale_column = given
     to_x, to_ids, to_weights, to_scale, low, high = targets
     token, live, row = tl.cast(token, tl.int64), place >= 0, place.to(tl.int64)
     # The small loads go first, so that their latency passes while the row moves.
     slot = tl.arange(0, padded(TOP_K))[None, :]
-    expert = tl.load(ids + token * TOP_K + slot, slot < TOP_K)
-    weight = tl.load(weights + token * TOP_K + slot, slot < TOP_K)
+    slots = (slot < TOP_K) & (first == 0)
+    expert = tl.load(ids + token * TOP_K + slot, slots)
+    weight = tl.load(weights + token * TOP_K + slot, slots)
     if SCALES > 0:
         block = tl.arange(0, padded(SCALES))[None, :]
-        scales = tl.load(scale + token * scale_row + block.to(tl.int64) * scale_column, block < SCALES)
+        blocks = (block < SCALES) & (first == 0)
+        scales = tl.load(scale + token * scale_row + block.to(tl.int64) * scale_column, blocks)
 
-    for start in range(0, ROW, CHUNK):
+    for start in range(first, end, CHUNK):
         column = start + tl.arange(0, CHUNK)[None, :]
         words = tl.load(x + token * ROW + column, column < ROW)
         tl.store(to_x + row * ROW + column, words, live & (column < ROW))
 
     local = tl.where((low <= expert) & (expert < high), expert - low, -1)
-    tl.store(to_ids + row * TOP_K + slot, local, live & (slot < TOP_K))
-    tl.store(to_weights + row * TOP_K + slot, weight, live & (slot < TOP_K))
+    tl.store(to_ids + row * TOP_K + slot, local, live & slots)
+    tl.store(to_weights + row * TOP_K + slot, weight, live & slots)
     if SCALES > 0:
-        tl.store(to_scale + row * SCALES + block, scales, live & (block < SCALES))
+        tl.store(to_scale + row * SCALES + block, scales, live & blocks)
 
 
 # The arguments' order leaves `kind` alone in its eight bytes, so that gfx1250 preloads 29 words of them. With all 30,
@@ -274,7 +283,7 @@ def send_pairs(
                 one = tl.zeros((1,), tl.int32)
                 ranks, start = one + destination, one + pick(starts, destination)
                 target = destinations(heap, batch, ranks, start, experts, RANKS, TOP_K, ROW, SCALES)
-                deliver(given, token, target, place, TOP_K, ROW, SCALES, CHUNK)
+                deliver(given, token, target, place, (0, ROW), TOP_K, ROW, SCALES, CHUNK)
         signal_block(flags, turn, kind, RANKS)
 
 
@@ -310,7 +319,65 @@ def send_once(
         targets = destinations(heap, batch, ranks, starts, experts, RANKS, TOP_K, ROW, SCALES)
         for token in range(tl.program_id(0), tokens, tl.num_programs(0)):
             place = tl.load(places + ranks[:, None] * capacity + token, ranks[:, None] < RANKS, -1)
-            deliver(given, token, targets, place, TOP_K, ROW, SCALES, CHUNK)
+            deliver(given, token, targets, place, (0, ROW), TOP_K, ROW, SCALES, CHUNK)
+        signal_block(flags, turn, kind, RANKS)
+
+
+@triton.jit(do_not_specialize=["rank"])
+def find_starts(heap: tl.tensor, count: tl.tensor, rank: tl.tensor, RANKS: tl.constexpr) -> None:
+    """One block waits for all those of `send_spread`."""
+    await_previous()
+    arrived, starts = await_headers(heap, tl.load(heap + TURNS), count, rank, RANKS)
+    tl.store(heap + STARTS + tl.arange(0, padded(RANKS)), tl.where(arrived, starts, -1))
+
+
+@triton.jit(do_not_specialize=SEND_VALUES, do_not_specialize_on_alignment=["ids", "weights", "scale"])
+def send_spread(
+    heap: tl.tensor,
+    x: tl.tensor,
+    ids: tl.tensor,
+    weights: tl.tensor,
+    scale: tl.tensor,
+    scale_row: tl.int64,
+    scale_column: tl.int64,
+    batch: tl.tuple,
+    rank: tl.tensor,
+    tokens: tl.tensor,
+    capacity: tl.tensor,
+    experts: tl.tensor,
+    places: tl.tensor,
+    kind: tl.tensor,
+    count: tl.tensor,
+    RANKS: tl.constexpr,
+    TOP_K: tl.constexpr,
+    ROW: tl.constexpr,
+    SCALES: tl.constexpr,
+    CHUNK: tl.constexpr,
+) -> None:
+    """`send_once` with a block for each chunk of a token. They are too many to wait or to have flags.
+
+    Blocks that loop drift apart, and the slowest ends the call. These start in order, wherever there is room.
+    It takes the arguments of the other two, and has no use for `rank`, `tokens`, `kind` and `count`.
+    """
+    await_previous()
+    admit_next()
+    chunks: tl.constexpr = (ROW + CHUNK - 1) // CHUNK
+    token, first = tl.program_id(0) // chunks, tl.program_id(0) % chunks * CHUNK
+    ranks = tl.arange(0, padded(RANKS))
+    starts = tl.load(heap + STARTS + ranks)
+    targets = destinations(heap, batch, ranks, starts, experts, RANKS, TOP_K, ROW, SCALES)
+    place = tl.load(places + ranks[:, None] * capacity + token, ranks[:, None] < RANKS, -1)
+    place = tl.where(starts[:, None] >= 0, place, -1)
+    given = x, ids, weights, scale, scale_row, scale_column
+    deliver(given, token, targets, place, (first, first + CHUNK), TOP_K, ROW, SCALES, CHUNK)
+
+
+@triton.jit(do_not_specialize=["rank", "kind"])
+def signal_sent(heap: tl.tensor, rank: tl.tensor, kind: tl.tensor, RANKS: tl.constexpr) -> None:
+    """One block speaks for all those of `send_spread`, which have ended."""
+    turn, flags = begin(heap, OUTWARD, rank)
+    admit_next()
+    if healthy(heap):
         signal_block(flags, turn, kind, RANKS)
 
 

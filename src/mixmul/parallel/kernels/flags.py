@@ -24,6 +24,7 @@ STATUS = tl.constexpr(1)  # the address of a word in pinned host memory, which m
 SHIFTS = tl.constexpr(16)  # [rank]: bytes from this heap to that rank's, as this process maps it
 TURNS = tl.constexpr(32)  # [rank]: all the same, so that each block that posts a header counts in a word of its own
 SOURCES = tl.constexpr(48)  # [rank]: the address of that rank's results for this rank's tokens
+STARTS = tl.constexpr(96)  # [rank]: the row of that rank's batch where this rank's tokens start, or -1 after a failure
 COUNTS = tl.constexpr(256)  # [source, destination]: this turn's HEADERS, which a fast rank may soon overwrite
 # Peers write these:
 FAILURE = tl.constexpr(64)  # 0, or fault << 8 | rank, for good
