@@ -16,6 +16,7 @@ import torch.distributed as dist
 
 import mixmul
 from mixmul import PeerError, QTensor
+from mixmul.parallel import configs
 from mixmul.parallel.errors import Fault
 from mixmul.parallel.routing import TOKEN_FORMATS
 
@@ -91,9 +92,9 @@ def odd_shapes(me):
         round_trip(me, ep, [(x, ids + (1 << 32), weights) for x, ids, weights in inputs])
 
 
-def quantized_tokens(me):
+def quantized_tokens(me, formats=TOKEN_FORMATS):
     with me.experts(hidden=160, widest=me.half) as ep:
-        for format in TOKEN_FORMATS:
+        for format in formats:
             inputs = everyones(me, ep, [3, 1, 0])
             rows = [mixmul.quantize(x * torch.arange(160) * (r + 1), format) for r, (x, _, _) in enumerate(inputs)]
             _, ids, weights = (t.to(me.device) for t in inputs[me.rank])
@@ -106,15 +107,19 @@ def quantized_tokens(me):
             same(batch.x.scale[: len(data)], scale)
 
 
-def spread_tokens(me):
-    """The kernel that a table takes for many tokens, whose rows take several blocks."""
-    from mixmul.parallel import configs
+def every_dispatch_kernel(me):
+    """Rows of several chunks, and scales, on the kernels that few tokens would not choose."""
+    choose = configs.choose
 
-    choose, spread = configs.choose, configs.Config("spread", 1, 4, 1)
-    with mock.patch.object(configs, "choose", lambda op, *rest: spread if op == "dispatch" else choose(op, *rest)):
-        with me.experts(hidden=1100) as ep:
-            round_trip(me, ep, everyones(me, ep, [5, 0, 2]))
-        quantized_tokens(me)
+    def forcing(kernel):
+        forced = configs.Config(kernel, 2, 4, 1)
+        return mock.patch.object(configs, "choose", lambda op, *rest: forced if op == "dispatch" else choose(op, *rest))
+
+    for kernel in "once", "spread":
+        with forcing(kernel):
+            with me.experts(hidden=1100) as ep:
+                round_trip(me, ep, everyones(me, ep, [5, 0, 2]))
+            quantized_tokens(me, ["fp8_1x128", "mxfp4"])
 
 
 def real_experts(me):
@@ -443,7 +448,6 @@ def example(me):
 
 def benchmark(me):
     from mixmul.lab import bench_ep, tune_ep
-    from mixmul.parallel import configs
 
     os.environ["MIXMUL_TABLES"] = str(me.folder)
     if me.mode == "cpu":

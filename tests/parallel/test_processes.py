@@ -22,7 +22,7 @@ def test_ranks_give_one_ranks_result(mode, ranks, tmp_path):
 
 @pytest.mark.parametrize("mode", ["cpu", PEER])
 def test_edges(mode, tmp_path):
-    run(EDGES + [s.spread_tokens, s.closing_frees] * (mode == "peer"), 2, mode, tmp_path)
+    run(EDGES + [s.every_dispatch_kernel, s.closing_frees] * (mode == "peer"), 2, mode, tmp_path)
 
 
 @pytest.mark.parametrize("mode", ["cpu", PEER])
@@ -49,7 +49,7 @@ def test_collective_transport_carries_gpu_tensors(mode, tmp_path):
 
 @pytest.mark.skipif(not find_spec("triton"), reason="needs Triton")
 def test_peer_kernels_in_tritons_interpreter(tmp_path):
-    scenarios = [s.uneven_shares, s.spread_tokens, s.idle_ranks, s.products, s.different_calls, s.closed_rank]
+    scenarios = [s.uneven_shares, s.every_dispatch_kernel, s.idle_ranks, s.products, s.different_calls, s.closed_rank]
     run(scenarios, 2, "interpreted", tmp_path)
 
 

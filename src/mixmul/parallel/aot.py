@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from mixmul.formats import QTensor
 from mixmul.parallel import configs
@@ -56,8 +57,8 @@ def _exchanged(card: Device, routing: Routing, format: str | None, of: Callable[
     transport = PeerExperts(heap, routing)
     x = torch.empty(routing.max_tokens, routing.hidden, dtype=routing.widest, device="meta")
     ids = x.new_empty(len(x), routing.top_k, dtype=torch.int32)
-    quantized = [QTensor.empty(x.shape, name, "meta") for name in TOKEN_FORMATS if name == format]
-    for rows in (x, *quantized):
+    sent: list[Tensor | QTensor] = [x, QTensor.empty(x.shape, format, "meta")] if format in TOKEN_FORMATS else [x]
+    for rows in sent:
         for config in of("dispatch"):
             lockstep([transport.dispatching(rows, ids, ids.float(), config)])
     for config in of("combine"):

@@ -56,11 +56,11 @@ def choose(op: str, ranks: int, row_bytes: int, tokens: int, device: Device) -> 
 
 def by_rule(op: str, ranks: int, tokens: int, device: Device, kernel: str | None = None) -> Config:
     """An untuned config, of this kernel if one is named."""
-    kernel = kernel or ("once" if op == "dispatch" and tokens >= device.processors else KERNELS[op][0])
+    kernel = kernel or ("spread" if op == "dispatch" and tokens >= device.processors else KERNELS[op][0])
     if kernel == "once":
-        return Config(kernel, min(2 * device.processors, MOST_BLOCKS), 8, 4)
+        return Config(kernel, min(2 * device.processors, MOST_BLOCKS), 4, 4)
     if kernel == "spread":
-        return Config(kernel, 1, 8, 4)
+        return Config(kernel, 1, 4, 2)
     if kernel == "pairs":
         return Config(kernel, min(3 * device.processors, MOST_BLOCKS), 4, 8)
     return Config(kernel, min(max(tokens * ranks, FEWEST_BLOCKS), 4 * device.processors, MOST_BLOCKS), 4, 8)
