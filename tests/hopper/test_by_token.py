@@ -26,9 +26,9 @@ def problems(pair, pairs, experts, hidden, inner, pairing="halves"):
     )
 
 
-def by_token_only(pair):
+def config_of(pair):
     (config,) = (config for config in backend.configs(problems(pair, 1, 1, 128, 128)[0], H200) if config.by_token)
-    return config, forced(gate_up=config, down=config)
+    return config
 
 
 def test_every_block_has_work_and_no_more_than_it_holds():
@@ -69,9 +69,8 @@ class TestResults:
 
     def verify(self, pair, tokens, top_k, experts, hidden, inner, pairing):
         problem, _ = problems(pair, tokens * top_k, experts, hidden, inner, pairing)
-        config, both = by_token_only(pair)
-        with both:
-            failure = Trial(problem, "hopper", GPU, top_k=top_k).verify(config, (torch.bfloat16, torch.float32), 10)
+        trial = Trial(problem, "hopper", GPU, top_k=top_k)
+        failure = trial.verify(config_of(pair), (torch.bfloat16, torch.float32), launches=10)
         assert not failure, str(failure)
 
     @pytest.mark.parametrize("pair", [FP8, E8M0, MXFP4, WEIGHT_ONLY], ids=str)
@@ -102,7 +101,7 @@ class TestResults:
         for w in (layer.gate_up, layer.down):
             w.scale[1:3, 5::237, 1] += 20
         experts = mixmul.Experts(*layer[:4], activation=layer.activation, input_format=pair[1])
-        with by_token_only(pair)[1]:
+        with forced(gate_up=config_of(pair)):
             got = experts(x, ids, weights, out=torch.full(x.shape, torch.nan, device=GPU))
         assert torch.equal(got, exact.layer_result(layer, x, ids, weights)[0])
 
@@ -122,6 +121,6 @@ class TestResults:
             for w in packed
         ]
         layer, got = type(last)(*stacks, *map(after_many, last[2:4]), *last[4:]), torch.empty(x.shape, device=GPU)
-        with by_token_only(FP8)[1]:
+        with forced(gate_up=config_of(FP8)):
             backend.experts(layer, x, ids + 259, weights, None, None, None, 1, got)
         assert torch.equal(got, exact.layer_result(last, x, ids, weights)[0])

@@ -1,6 +1,7 @@
 import json
 import threading
 import warnings
+from pathlib import Path
 from typing import NamedTuple
 
 import pytest
@@ -135,9 +136,9 @@ def test_a_program_saves_the_shapes_that_it_used(folders, tmp_path, monkeypatch)
     assert sorted(choice.load_shapes(tmp_path / "shapes.json")) == [PROBLEM, PROBLEM._replace(m=128)]
 
 
-def test_every_shipped_row_is_legal():
+def test_every_row_of_the_shipped_tables_and_of_an_earlier_release_is_legal():
     pytest.importorskip("cuda.bindings")
     card = ahead.card_for("sm_90")
-    for path in tables.SHIPPED.glob("*.json"):
+    for path in *tables.SHIPPED.glob("*.json"), Path(__file__).parent / "data" / "first_table.json":
         for key, row in tables.load(path).items():
             assert any(map(row.names, ops.backend_named(key.backend).configs(key.problem, card))), key

@@ -39,9 +39,6 @@ def kernel(family: Family, config: Config, source: torch.dtype | None, out: torc
         "MOST_ITEMS": MOST_ITEMS,
         "MOST_STRIPS": MOST_STRIPS,
         "SHARED_BYTES": SHARED_HALF,
-        "LEAD": 3,  # gate_up lets down start so many items before its last
-        "X_EARLY": 0,
-        **dict(getattr(config, "x", ())),
     }
     name = f"mixmul_token_{'gate_up' if family.gated else 'down'}_{family.weight.lower()}"
     mma = variant.mma_functions(family.input or element, {8}, from_registers=True)
@@ -66,7 +63,7 @@ def shares(problem: Problem, tokens: int, top_k: int, processors: int) -> int:
 
 def plan(
     problems: Sequence[Problem],
-    configs: Sequence[Config],
+    config: Config,
     device: int,
     forms: Sequence[Any],
     routing: Fields,
@@ -87,7 +84,7 @@ def plan(
     for i, (source, dtype, rows, result, n) in enumerate(ends):
         blocks = shares(problems[i], tokens, top_k, describe(device).processors)
         launches.append(Launch(
-            kernel(variant.family_of(problems[i]), configs[i], source, dtype), device, tokens * blocks,
+            kernel(variant.family_of(problems[i]), config, source, dtype), device, tokens * blocks,
             held[2 * i].data_ptr(), *fields.scales(held[2 * i + 1], 0), *fields.array(held[4 + i]), *rows,
             *routing, *fields.array(weights), *fields.array(add), *result,
             n, problems[i].k, pairing, blocks, *activation,
@@ -96,6 +93,8 @@ def plan(
 
 
 def build(problem: Problem, config: Config, dtype: torch.dtype) -> list[Built]:
+    """Both products' kernels, for the problem of gate_up."""
     family, half = variant.family_of(problem), torch.bfloat16 if problem.input_format else product.half_of(dtype)
-    ends = [(half, dtype)] if not family.gated else [(dtype, half), (None, half)] if family.input else [(half, half)]
-    return [kernel(family, config, *types).built("QGMMA" if family.input else "HGMMA") for types in ends]
+    kernels = [kernel(family, config, source, half) for source in ((dtype, None) if family.input else (half,))]
+    down = variant.family_of(problem._replace(op="down"))
+    return [each.built("QGMMA" if family.input else "HGMMA") for each in (*kernels, kernel(down, config, half, dtype))]

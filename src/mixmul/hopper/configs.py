@@ -22,11 +22,12 @@ def configs(problem: Problem, device: Device) -> list[Config]:
     family = family_of(problem)
     rows = problem.m / min(problem.groups, problem.m) if family.grouped else problem.m
     legal = [c for c in _space(family) if c.split <= -(-problem.k // 128) and _suits(c, rows, family)]
-    if problem.op in ("gate_up", "down") and problem.m <= MOST_PAIRS and _goes_by_token(problem, family):
+    if family.gated and problem.m <= MOST_PAIRS and _goes_by_token(problem, family):
         legal.append(Config(1, 4, 1, 4 if family.four_bits else 2, resident=2))
     return sorted(legal, key=lambda config: nanoseconds(problem, family, config, device))
 
 
+@lru_cache(4096)
 def tiled(problem: Problem, config: Config, device: Device) -> Config:
     """`config`, or what runs in its place when a layer cannot go by token."""
     if not config.by_token:
@@ -85,6 +86,8 @@ def _grouped_tiles(family: Family) -> Tiles:
         yield _tile(128, 2, 2, many_rows=True)
     elif family.four_bits:
         yield _tile(160, 2, 1)
+        if family.input:
+            yield _tile(128, 3, 1)
 
 
 def _dense_tiles(family: Family) -> Tiles:
@@ -105,7 +108,8 @@ def _dense_tiles(family: Family) -> Tiles:
         yield _tile(128, 2, 2, multicast=multicast, buffers=1 + family.squares, many_rows=family.squares)
     if family.squares:
         yield _tile(128, 2, 2, multicast=2, buffers=4, many_rows=True)
-        for multicast in 1, 2:
-            yield _tile(128, 2, 1, multicast=multicast, buffers=3, many_rows=True, width=192)
+        yield _tile(128, 2, 1, buffers=3, many_rows=True, width=192)
+        yield _tile(128, 2, 1, multicast=2, many_rows=True)
+        yield _tile(64, 1, 1, SHARED_HALF, many_rows=True, width=64)
     if not family.promote and not family.four_bits:
         yield _tile(256, 2, 1, buffers=4)

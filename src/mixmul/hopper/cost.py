@@ -21,7 +21,7 @@ class Rates(NamedTuple):
     cluster_block: float = 50  # for each block of a cluster past the first
     dram: float = 4600
     by_token_dram: float = 4200
-    by_token_widening: float = 1.4  # for a step of a panel, to 16 bits
+    by_token_widening: float = 1.8  # for a step of a panel, to 16 bits
     l2: float = 15000
     latency: float = 910  # of a load: the ring must hold that much
     # A step of one warpgroup that has the processor to itself: fixed, for each column, and for each panel to widen.

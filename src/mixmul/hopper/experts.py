@@ -29,7 +29,7 @@ from mixmul.hopper.fields import (
 from mixmul.hopper.product import NO_ACTIVATION, Product, half_of
 from mixmul.hopper.variant import Config
 from mixmul.plan.backend import Built, Launched, Layer, Pairing
-from mixmul.plan.choice import choose
+from mixmul.plan.choice import choose, overrides
 from mixmul.plan.problem import Device, Problem, describe
 from mixmul.reference import SwiGLU
 
@@ -105,6 +105,8 @@ def run(
         down.format, format, gate_up.layout, down.layout, expected_rows, down.shape, fast, device
     )
     first_config, second_config = choose("hopper", configs, first, card), choose("hopper", configs, second, card)
+    if first_config.by_token and "down" in (overrides() or ()):  # What is forced must run.
+        first_config = tiled(first, first_config, card)
     # Every copy that an odd argument needs is made here: no foreign launch may come between ours.
     tokens, scale = (x.data, fields.near(x.scale)) if isinstance(x, QTensor) else (x, None)
     tensors = (
@@ -160,11 +162,10 @@ def _planned(
     blockwise = format is not None and FORMATS[format].block_k == 128
     routing = (*fields.array(ids), *fields.array(expert_map), *fields.array(count), tokens, top_k, experts, map_size)
     swiglu = activation.alpha, math.inf if activation.limit is None else activation.limit, activation.up_offset
-    problems, chosen = (first, second), (first_config, second_config)
     # Skipped slots would leave their blocks idle, so all pairs must be expected.
-    if first.m == pairs and all(c.by_token for c in chosen) and all(by_token.fits(p, top_k) for p in problems):
-        return by_token.plan(problems, chosen, device, forms, routing, PAIRINGS[pairing], swiglu)
-    first_config, second_config = (tiled(p, c, describe(device)) for p, c in zip(problems, chosen, strict=True))
+    if first_config.by_token and first.m == pairs and by_token.fits(first, top_k) and by_token.fits(second, top_k):
+        return by_token.plan((first, second), first_config, device, forms, routing, PAIRINGS[pairing], swiglu)
+    first_config = tiled(first, first_config, describe(device))
 
     rows_dtype, width, padded = row_type(out.dtype), -(-hidden // 8) * 8, -(-inner // 128) * 128
     at = scratch_for(tokens, pairs, (experts, hidden, inner), format, width * rows_dtype.itemsize)

@@ -26,7 +26,7 @@ class Config(NamedTuple):
 
     @property
     def by_token(self) -> bool:
-        """Whether it stands for csrc/by_token.cu, which runs a layer if both its products choose it."""
+        """Whether it stands for csrc/by_token.cu, which then runs both products of the layer."""
         return self.tokens == 1
 
     @property
@@ -136,9 +136,9 @@ def registers(config: Config, fused: bool) -> tuple[int, int]:
     if c.warpgroups + c.loaders == 2 or (c.loaders == 2 and c.tokens <= 16) or (c.warpgroups == 3 and c.tokens <= 64):
         return 0, even
     if c.warpgroups == 3:
-        return (32, 160) if c.tokens > 112 else (56, 152)
+        return 32, 160
     loader = 64 if fused else 48 if c.lean else 40 if c.columns * c.blocks > 128 else 72
-    return loader, min((even * (c.warpgroups + c.loaders) - loader * c.loaders) // c.warpgroups // 8 * 8, 232)
+    return loader, (even * (c.warpgroups + c.loaders) - loader * c.loaders) // c.warpgroups // 8 * 8
 
 
 def constants(
@@ -183,11 +183,6 @@ def constants(
         "CONSUMER_REGISTERS": consumer,
         "SHARED_BYTES": shared_bytes(family, c),
         "COPIED_SCALES": copied_scales,
-        "OVERLAPS": c.many_rows and c.buffers > 0 and not family.gated,
-        "UNROLLED": 2 if family.grouped else 4,
-        "LATE_START": c.lean and not family.grouped,
-        "LEAD": 0,
-        "PREFETCHED": 7 if c.lean else 3,
     }
 
 

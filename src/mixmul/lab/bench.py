@@ -7,6 +7,7 @@ import math
 import random
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -138,6 +139,6 @@ def contest(job: work.Work, options: Options, crashed: dict[str, str]) -> Row:
         row = replace(row, backend=ops.backend_for(device, case.weight_format, case.input_format)[0])
     row.configs.update({op: config._asdict() for op, config in choice.recent().items()})
     if options.timed and ready:
-        race = timer.race_on_host if case.host else timer.race
-        row.us.update({name: round(us, 2) for name, us in race(ready, device, 7 if job.x.is_cuda else 3).items()})
+        race = timer.race_on_host if case.host else partial(timer.race, burst_ms=1.5)
+        row.us.update({name: round(us, 2) for name, us in race(ready, device, 21 if job.x.is_cuda else 3).items()})
     return row

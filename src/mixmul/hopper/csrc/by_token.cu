@@ -125,11 +125,12 @@ struct Stream {
 
   DEVICE void fetch(u32 item, u32 turn) const {
     const uint2 two = *(const uint2*)(codes_listed + 8 * item);
+    const u32 more = extras_listed[8 * item];
     UNROLL for (int i = 0; i < 2 * PIECE_BYTES; i += 512) {
       const u32 at = i < PIECE_BYTES ? two.x : two.y;
       copy_chunk<16>(codes_slot + turn * WARPS * SLOT_BYTES + i, codes + at + i % PIECE_BYTES / 4, at == SKIPPED);
     }
-    if (const u32 at = extras_listed[8 * item]; FOUR_BITS) copy_chunk<4>(extras_slot + turn * WARPS * SLOT_BYTES, extras + at, at == SKIPPED);
+    if constexpr (FOUR_BITS) copy_chunk<4>(extras_slot + turn * WARPS * SLOT_BYTES, extras + more, more == SKIPPED);
     commit_chunks();
   }
 };
@@ -140,7 +141,7 @@ struct Token {
   Packed<SOURCE> parts[PASSES];
   float factors[PASSES];
 
-  // Waits for the previous kernel, and starts the loads.
+  // Waits for the previous kernel, and starts the loads. `prepared` is made of what should be ready before the wait.
   DEVICE Token(const Args& args, const Share& me, u32 prepared = 0) {
     const u8* from[PASSES];
     bool wanted[PASSES];
@@ -224,14 +225,15 @@ template <bool Wide> DEVICE void multiply_items(const Share& me, const Stream& s
     const Codes codes(words[0], words[32], *(const uint2*)(rows + ahead));
     const float2 scales = FOUR_BITS ? *(const float2*)(rows + ahead + 64) : *(const float2*)(stream.codes_listed + 2 * LISTED + 8 * item);
     if constexpr (!FOUR_BITS) UNROLL for (int i = 0; i < 4; ++i) load_matrices(a[i], (address(rows) ^ 32 * i) + ahead);
+    // All loads from shared memory come first: they would queue behind the copies.
+    const float2 steps = *(const float2*)(factors + 8 * me.window_of(item));
+    float& sum = sums[me.strip_of(item) * 8 * WARPS];
+    const float before = sum;
     __syncwarp();
     stream.fetch(item + DEPTH * WARPGROUPS, turn);
-    // Down fetches as soon as it starts. Any sooner, it would take the memory from this kernel.
-    if (GATED && item + LEAD * WARPGROUPS >= items) let_next_kernel_start();
 
-    const float2 steps = *(const float2*)(factors + 8 * me.window_of(item));
     const float2 parts = FOUR_BITS ? widened_diagonal<Wide>(codes, columns, scales) : diagonal(a, columns);
-    if (lane() % 4 == warp % 4) sums[me.strip_of(item) * 8 * WARPS] += parts.x * (scales.x * steps.x) + parts.y * (scales.y * steps.y);
+    if (lane() % 4 == warp % 4) sum = before + parts.x * (scales.x * steps.x) + parts.y * (scales.y * steps.y);
   }
 }
 
@@ -264,9 +266,6 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) KERNEL(const __grid_con
   const Token token(args, me, pieces.digest() + u32(u64(stream.codes)) + stream.codes_slot + row + channel);
 #endif
   pieces.list(args, me);
-#if GATED && X_EARLY
-  token.stage(me);
-#endif
   __syncthreads();
   UNROLL for (int turn = 0; turn < DEPTH; ++turn) stream.fetch(group + turn * WARPGROUPS, turn);
   float sum = 0;
@@ -276,8 +275,12 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) KERNEL(const __grid_con
   if (live) shared.sums[strip][0][threadIdx.x % 8].x = extras_of_down(args, row, channel);
   const Token token(args, me);
 #endif
-  if (!GATED || !X_EARLY) token.stage(me);
-  if (uniform(__syncthreads_or(pieces.take_scales())) && FOUR_BITS) multiply_items<FOUR_BITS>(me, stream);
+  token.stage(me);
+  const bool wide = uniform(__syncthreads_or(pieces.take_scales()));
+  // Down fills its ring as soon as it starts, so this kernel's loads go first. But if it started near this one's end,
+  // two of its blocks would land on each processor that is done, and none on the others.
+  if constexpr (GATED) let_next_kernel_start();
+  if (FOUR_BITS && wide) multiply_items<FOUR_BITS>(me, stream);
   else multiply_items<false>(me, stream);
 
   await_chunks<0>();

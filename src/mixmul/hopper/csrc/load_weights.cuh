@@ -1,6 +1,8 @@
 // The weights warp: picks this block's tiles, announces them, and streams their panels into the ring.
 // Weights that meet few tokens are read once, and should not push the tokens out of L2.
 constexpr bool READ_ONCE = TOKENS <= 32;
+// Steps that are drawn into L2 before the previous kernel ends. Only a lean kernel starts early enough for many.
+constexpr int PREFETCHED = LEAN ? 6 : 1, GUESSED = 4;
 
 // A preshuffled panel's steps follow one another in memory, each as the main loop reads it.
 DEVICE const u8* panel_at(const Args& args, const Tile& tile, int panel, int step) {
@@ -34,7 +36,7 @@ DEVICE void prefetch_panels(const Args& args, const Tile& tile, Steps steps) {
   const int live = live_panels(args, tile), ahead = min(steps.count, PREFETCHED);
   if (elect())
     NO_UNROLL for (int p = 0; p < live; ++p) {
-      if constexpr (!PLAIN) prefetch_bytes(panel_at(args, tile, p, steps.first), ahead * PANEL_BYTES);
+      if constexpr (!PLAIN) prefetch_bytes<true>(panel_at(args, tile, p, steps.first), ahead * PANEL_BYTES);
       else NO_UNROLL for (int k = 0; k < ahead; ++k) prefetch_box(args.weight_map, (steps.first + k) * (PANEL_BYTES / 64), (tile.panel + p) * 64, tile.group);
     }
 }
@@ -47,6 +49,16 @@ DEVICE void prefetch_scales(const Args& args, const Tile& tile, Steps steps) {
     prefetch_line(args.row_scales.at(tile.group, tile.panel * 64 + lane() * 8, 0));
 }
 
+// While the pairs are being sorted the memory is idle. So draw into L2 the start of a tile that some block will need.
+// The routing is older than the sort, which is the previous kernel.
+DEVICE void prefetch_unsorted(const Args& args) {
+  const u32 columns = ceil_div(panels_of(args), PANELS), pair = blockIdx.x / columns;
+  if (pair >= args.m) return;
+  const Tile tile = {args.routing.expert(pair), int(blockIdx.x % columns * PANELS)};
+  if (tile.group >= 0 && elect())
+    NO_UNROLL for (int p = 0; p < live_panels(args, tile); ++p) prefetch_bytes<false>(panel_at(args, tile, p, 0), min(ceil_div(args.k, 128), GUESSED) * PANEL_BYTES);
+}
+
 DEVICE void announce(Ring<RECORDS>& record, const Tile& tile) {
   shared.retired[record.slot].wait(record.parity ^ 1);
   if (lane() == 0) shared.records[record.slot].tile = tile, shared.announced[record.slot].arrive();
@@ -55,6 +67,7 @@ DEVICE void announce(Ring<RECORDS>& record, const Tile& tile) {
 
 DEVICE void load_weights(const Args& args) {
   if (PLAIN && lane() == 0) prefetch_map(args.weight_map);
+  if (GATED && READ_ONCE && args.counts.data) prefetch_unsorted(args);
   if (GROUPED && !args.settled) await_previous_kernel();
   const Tiles tiles(args);
   const Steps steps = steps_of(args);

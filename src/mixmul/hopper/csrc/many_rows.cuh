@@ -120,8 +120,8 @@ DEVICE void finish(const Args& args, const Consumer& c, u32 place, int block, Su
   if (block == BLOCKS - 1) arrive_as_warp(c.memory.retired[place]);
 }
 
-// ---- One step. `meanwhile(block)` runs while that block's MMAs do, and may still read its old sums.
-template <bool First, class Meanwhile> DEVICE void multiply_step(Consumer& c, Sums (&sums)[BLOCKS], Meanwhile meanwhile) {
+// ---- The main loop. In a `First` step, `meanwhile(block)` runs beside a block's MMAs, and can still read its old sums.
+template <bool First = false, class Meanwhile = int> DEVICE void multiply_step(Consumer& c, Sums (&sums)[BLOCKS], Meanwhile meanwhile = {}) {
   const u32 slot = c.ring.slot;
   c.await_stage();
   const float* scales = c.memory.scales[slot][0];
@@ -129,24 +129,35 @@ template <bool First, class Meanwhile> DEVICE void multiply_step(Consumer& c, Su
   const float4 panels = *(const float4*)(scales + TOKENS);
   UNROLL for (int b = 0; b < BLOCKS; ++b) {
     Sums part;
-    float factors[BLOCK_PANELS][2];
+    float factors[BLOCK_PANELS][2];  // by panel and by row
     mma_fence();
     UNROLL for (int j = 0; j < 4; ++j) mma(part, c.tokens(slot, j) + c.group * 512, c.weights(slot, BLOCK_PANELS * b, j), j > 0);
     mma_commit();
-    meanwhile(b);
+    if constexpr (First) meanwhile(b);
     // Two panels lie in one scale block, unless they are a gate's and an up's, or a tile has an odd number.
     UNROLL for (int i = 0; i < 2 * BLOCK_PANELS; ++i)
       factors[i / 2][i % 2] = rows[i % 2] * ((const float*)&panels)[BLOCK_PANELS * b + (GATED || PANELS % 2) * (i / 2)];
+    if (b == BLOCKS - 1) c.ring.advance();
     mma_wait<0>();
     pin(part);
     if (b == BLOCKS - 1) c.release(slot);
     UNROLL for (int i = 0; i < COLUMNS / 2; ++i) sums[b][i] = fmaf(part[i], factors[i / 32][i / 2 % 2], First ? 0 : sums[b][i]);
     pin(sums[b]);
   }
-  c.ring.advance();
 }
 
-// With OVERLAPS a tile's sums are stored while the next tile's first MMAs run. SwiGLU has too few registers for that.
+// In runs of straight code, where the wait for a stage goes among the additions of the step before.
+constexpr int LONGEST_RUN = GROUPED ? 2 : 8;
+template <int Run = LONGEST_RUN> DEVICE void multiply_steps(Consumer& c, Sums (&sums)[BLOCKS], int left) {
+  const auto run = [&] { UNROLL for (int i = 0; i < Run; ++i) multiply_step(c, sums); };
+  if constexpr (Run == LONGEST_RUN) NO_UNROLL for (; left >= Run; left -= Run) run();
+  else if (left & Run) run();
+  if constexpr (Run > 1) multiply_steps<Run / 2>(c, sums, left);
+}
+
+// A large tile's sums are stored while the next tile's first MMAs run. The other epilogues need too many registers.
+constexpr bool OVERLAPS = BUFFERS && !GATED && PANELS > 2;
+
 DEVICE void consume(const Args& args, int group) {
   Consumer c = {held_shared(), {}, group, steps_of(args).count};
   Sums sums[BLOCKS];
@@ -159,10 +170,9 @@ DEVICE void consume(const Args& args, int group) {
     c.memory.announced[place.slot].wait(place.parity);
     const int rows = uniform(c.memory.records[place.slot].tile.rows);
     if (64 * group < rows) {
-      multiply_step<true>(c, sums, [&](int block) { if constexpr (OVERLAPS) finish_block(block); });
-      // Unrolled, the wait for a stage goes among the additions of the step before.
-#pragma unroll UNROLLED
-      for (int k = 1; k < c.steps; ++k) multiply_step<false>(c, sums, [](int) {});
+      if constexpr (OVERLAPS) multiply_step<true>(c, sums, finish_block);
+      else UNROLL for (int i = 0; i < BLOCKS * COLUMNS / 2; ++i) sums[i % BLOCKS][i / BLOCKS] = 0;
+      multiply_steps(c, sums, c.steps - OVERLAPS);
       unfinished = place.slot;
       if constexpr (OVERLAPS) continue;
     }

@@ -8,8 +8,7 @@
 //   3 token warps ── rows, scales ─┴──> ring of STAGES stages ┘
 constexpr bool FOUR_BITS = WEIGHT == E2M1 || WEIGHT == INT4;
 constexpr bool FOLDED = WEIGHT == E2M1 && !PLAIN;  // Scales relative to a row's factor go into the widened values.
-// A token warp skips the others' steps. It could mistake an older phase for its own if that were more than a lap.
-constexpr int CLUSTER = SPLIT * MULTICAST, CONSUMERS = 128 * WARPGROUPS, TOKEN_WARPS = least(4 * LOADERS - 1, STAGES);
+constexpr int CLUSTER = SPLIT * MULTICAST, CONSUMERS = 128 * WARPGROUPS, TOKEN_WARPS = 4 * LOADERS - 1;
 constexpr int ROWS = 64 * PANELS, STEP_BYTES = 128 * bytes_of(INPUT);
 // Step scales: one set of TOKENS floats for each distinct weight scale in a tile.
 constexpr int SCALE_SETS = !STEP_SCALES ? 0 : !SQUARES || MANY_ROWS ? 1 : PANELS * (1 + STRADDLING);
@@ -98,6 +97,8 @@ template <int Size> struct Ring {
     if (slot >= Size) slot -= Size, parity ^= 1;
   }
 };
+// A token warp skips the others' steps. It could mistake an older phase for its own if that were more than a lap.
+static_assert(STAGES >= TOKEN_WARPS);
 
 DEVICE void init_barriers() {
   const int i = threadIdx.x, warps = CONSUMERS / 32;
@@ -109,9 +110,11 @@ DEVICE void init_barriers() {
   if constexpr (CLUSTER > 1) cluster_sync();
 }
 
-// With LATE_START the weights warp lets the next kernel start only LEAD steps before its last load. That kernel draws
-// its first PREFETCHED steps into L2, which keeps the memory busy while this one ends. Any sooner, it would only take
-// the memory from this one.
+// A lean dense kernel lets the next one start only LEAD steps before its last load. That one draws its first steps
+// into L2, which keeps the memory busy while this one ends. Any sooner, it would only take the memory from this one;
+// any later, two of its blocks would land on each processor that is done.
+constexpr bool LATE_START = LEAN && !GROUPED;
+constexpr int LEAD = 9;
 DEVICE void await_inputs() {
   if constexpr (LATE_START) await_previous_kernel_only();
   else await_previous_kernel();

@@ -52,7 +52,7 @@ KERNEL(const __grid_constant__ Args args) {
     if constexpr (LOADER_REGISTERS) registers_down<LOADER_REGISTERS>();
     const int warp = uniform((threadIdx.x - CONSUMERS) / 32);
     if (warp == TOKEN_WARPS) load_weights(args);
-    else if (warp < TOKEN_WARPS) load_tokens(args, warp);
+    else load_tokens(args, warp);
     if constexpr (MULTICAST > 1) cluster_sync();
   } else {
     if constexpr (LOADER_REGISTERS) registers_up<CONSUMER_REGISTERS>();

@@ -136,8 +136,10 @@ DEVICE void send_words(bool wanted, int rank, void* to, const u32* four, Barrier
 }
 DEVICE void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" :: "l"(&map) : "memory"); }
 DEVICE void prefetch_line(const void* at) { asm volatile("prefetch.global.L2 [%0];" :: "l"(at) : "memory"); }
-DEVICE void prefetch_bytes(const void* from, u32 bytes) {
-  asm volatile("cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0], %1, %2;" :: "l"(from), "r"(bytes), "l"(evict_first()) : "memory");
+// What is read soon may be the first to leave L2 again.
+template <bool ReadSoon> DEVICE void prefetch_bytes(const void* from, u32 bytes) {
+  if constexpr (!ReadSoon) asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" :: "l"(from), "r"(bytes) : "memory");
+  else asm volatile("cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0], %1, %2;" :: "l"(from), "r"(bytes), "l"(evict_first()) : "memory");
 }
 DEVICE void prefetch_box(const TensorMap& map, int x, int y, int z) {
   asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];" :: "l"(&map), "r"(x), "r"(y), "r"(z) : "memory");

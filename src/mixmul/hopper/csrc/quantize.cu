@@ -92,40 +92,46 @@ DEVICE void quantize_blocks(const Args& args, int rows, u32 block, u32 blocks) {
   }
 }
 
-// One scale for a whole row, a square of 128 or a whole matrix: a block takes each. What does not fit in its
-// registers it reads twice.
-DEVICE void quantize_regions(const Args& args, int rows, u32 block, u32 blocks) {
-  constexpr int KEPT = 2;
+// One scale for a whole row, a square of 128 or a whole matrix: a team of threads takes each, a block or for many
+// short rows a warp. What does not fit in its registers it reads twice.
+constexpr int SHORT_ROW = 3072;
+template <int Team> DEVICE void quantize_regions(const Args& args, int rows, u32 block, u32 blocks) {
+  constexpr int KEPT = Team == THREADS ? 2 : 8 / bytes_of(SOURCE), TEAMS = THREADS / Team;
+  const u32 own = threadIdx.x % Team;
   __shared__ u32 amaxes[THREADS / 32];
   const u32 width = BLOCK_K ? BLOCK_K : args.k, across = BLOCK_K ? ceil_div(args.k, width) : 1, chunks = ceil_div(width, 16);
   const u32 height = ONE_ROW ? 1 : args.block_rows;
-  for (u32 region = block; region < args.groups * ceil_div(rows, height) * across; region += blocks) {
+  for (u32 region = block * TEAMS + threadIdx.x / Team; region < args.groups * ceil_div(rows, height) * across; region += blocks * TEAMS) {
     const u32 step = region % across, band = region / across / args.groups, group = region / across % args.groups;
     const u32 top = band * height, all = (ONE_ROW ? 1 : min(height, rows - top)) * chunks;
     const auto row = [&](u32 i) { return top + (ONE_ROW ? 0 : i / chunks); };
     const auto column = [&](u32 i) { return i < all ? step * width + (ONE_ROW ? i : i % chunks) * 16 : args.k; };
     Packed<SOURCE> kept[KEPT];
-    UNROLL for (int j = 0; j < KEPT; ++j) kept[j] = fetch(args, group, row(threadIdx.x + j * THREADS), column(threadIdx.x + j * THREADS));
+    UNROLL for (int j = 0; j < KEPT; ++j) kept[j] = fetch(args, group, row(own + j * Team), column(own + j * Team));
     float most = 0;
-    NO_UNROLL for (u32 i = threadIdx.x + KEPT * THREADS; i < all; i += THREADS) most = max_nan(most, fetch(args, group, row(i), column(i)).amax());
+    NO_UNROLL for (u32 i = own + KEPT * Team; i < all; i += Team) most = max_nan(most, fetch(args, group, row(i), column(i)).amax());
     UNROLL for (int j = 0; j < KEPT; ++j) most = max_nan(most, kept[j].amax());
-    const u32 bits = __reduce_max_sync(WARP, __float_as_uint(most));
-    __syncthreads();
-    if (lane() == 0) amaxes[threadIdx.x / 32] = bits;
-    __syncthreads();
-    const float scale = scale_for<ELEMENT>(__uint_as_float(__reduce_max_sync(WARP, amaxes[lane() % (THREADS / 32)])), E8M0);
-    UNROLL for (int j = 0; j < KEPT; ++j) put(args, kept[j], scale, group, row(threadIdx.x + j * THREADS), column(threadIdx.x + j * THREADS));
-    NO_UNROLL for (u32 i = threadIdx.x + KEPT * THREADS; i < all; i += THREADS) put(args, fetch(args, group, row(i), column(i)), scale, group, row(i), column(i));
-    if (threadIdx.x == 0) *args.scales.at(group, band, step) = args.scales.encode(scale);
+    u32 bits = __reduce_max_sync(WARP, __float_as_uint(most));
+    if constexpr (Team == THREADS) {
+      __syncthreads();
+      if (lane() == 0) amaxes[threadIdx.x / 32] = bits;
+      __syncthreads();
+      bits = __reduce_max_sync(WARP, amaxes[lane() % (THREADS / 32)]);
+    }
+    const float scale = scale_for<ELEMENT>(__uint_as_float(bits), E8M0);
+    UNROLL for (int j = 0; j < KEPT; ++j) put(args, kept[j], scale, group, row(own + j * Team), column(own + j * Team));
+    NO_UNROLL for (u32 i = own + KEPT * Team; i < all; i += Team) put(args, fetch(args, group, row(i), column(i)), scale, group, row(i), column(i));
+    if (own == 0) *args.scales.at(group, band, step) = args.scales.encode(scale);
   }
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) KERNEL(const __grid_constant__ Args args) {
-  if (!SORT || args.sorters) let_next_kernel_start();  // `down` leans on the one that only requantises.
+  if (!SORT) let_next_kernel_start();  // Within a layer, the products lean on the rule.
   await_previous_kernel();
   if constexpr (SORT)
     if (blockIdx.x < args.sorters) return sort_pairs(args);
   const int rows = SORT ? args.routing.live_tokens() : args.rows;
   if constexpr (ONE_ROW && BLOCK_K) quantize_blocks(args, rows, blockIdx.x - args.sorters, gridDim.x - args.sorters);
-  else quantize_regions(args, rows, blockIdx.x - args.sorters, gridDim.x - args.sorters);
+  else if (ONE_ROW && SORT && args.k <= SHORT_ROW && args.groups * rows >= 2048) quantize_regions<32>(args, rows, blockIdx.x - args.sorters, gridDim.x - args.sorters);
+  else quantize_regions<THREADS>(args, rows, blockIdx.x - args.sorters, gridDim.x - args.sorters);
 }
