@@ -135,8 +135,8 @@ class Rig:
             self.backend, problem.op, problem[1:3], self.device
         )
         if not self.every_config and not (self.name == "hopper" and main and own):
-            # A persistent config is a kernel of its own, so where it comes first the other kernel runs too.
-            return legal[: 1 + [getattr(config, "persistent", False) for config in legal].index(False)]
+            # Triton's stacked tiles have kernels of their own, so where they come first the general one runs too.
+            return legal[: 1 + [getattr(config, "stacked", False) for config in legal].index(False)]
         return random.Random(os.getpid()).sample(legal, len(legal))  # so workers do not all compile the same one
 
     def on_configs(self, op, w, input_format, m, check, fast=False):

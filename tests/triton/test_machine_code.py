@@ -74,7 +74,7 @@ def build(target, op, weight, inputs, m, groups, k=4096, dtype=torch.bfloat16):
     layout = backend.layout(weight, inputs, device, "halves" if op == "gate_up" else None)
     problem = Problem(op, weight, inputs, layout, m, 4096, k, groups)
     built = aot.product_kernels(problem, backend.configs(problem, device)[0], device, dtype)
-    return {kernel.name: kernel for kernel in built}
+    return {kernel.name.removeprefix("stacked_"): kernel for kernel in built}
 
 
 def build_all(target):
@@ -184,12 +184,13 @@ def test_float16_tokens_in_two_parts_compile_and_fit(target):
     assert built.spills == 0 and built.shared <= CARDS[target].shared
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
-def test_a_short_k_on_hopper_is_one_pipelined_loop(dtype):
-    kernel = build("sm_90", *CASES["block"], k=512, dtype=dtype)["persistent_product"]
+@pytest.mark.parametrize("k", [256, 4096])
+def test_two_stacked_tiles_share_a_processor_and_prefetch(k):
+    kernel = build("sm_90", *CASES["block"], k=k)["product"]
     built = machine.built(kernel)
-    assert built.spills == 0 and built.shared <= CARDS["sm_90"].shared
-    for function in operands.load_weights, operands._load_step, operands.step_scale:
+    assert built.name == "stacked_product" and built.spills == 0
+    assert 2 * (built.shared + 1024) <= 228 << 10  # the system takes a KiB of each
+    for function in operands.load_weights, operands._load_step:
         assert all(load.startswith("cp.async") for load in loads(kernel, function, "tl.load"))
 
 

@@ -66,21 +66,23 @@ def test_the_order_for_eight_dies_visits_every_tile(op):
         assert trial.verify(smallest, launches=2) is None
 
 
+@pytest.mark.parametrize("persistent", [False, True])
 @pytest.mark.parametrize(
-    ("pair", "packed", "m", "n", "k"),
+    ("pair", "packed", "m", "n", "k", "groups"),
     [
-        (BLOCK, True, 2100, 4112, 96),  # every turn ends a tile, and some programs have a tile more than others
-        (BLOCK, True, 2100, 4112, 672),
-        (BLOCK, True, 1, 16, 160),  # fewer turns than stages
-        (BLOCK, False, 4000, 3001, 300),
-        (("fp8_128x128_e8m0", "fp8_1x128_e8m0"), True, 2100, 4112, 256),
+        (BLOCK, True, 2100, 4112, 96, 1),  # every turn ends a tile, and some programs have a tile more than others
+        (BLOCK, True, 2100, 4112, 672, 1),
+        (BLOCK, True, 129, 16, 160, 1),  # two tiles that share all but a row; fewer turns than stages
+        (BLOCK, False, 4000, 3001, 300, 1),
+        (BLOCK, True, 700, 1040, 384, 9),
+        (("fp8_128x128_e8m0", "fp8_1x128_e8m0"), True, 700, 1040, 384, 9),
     ],
 )
-def test_one_loop_over_many_tiles(pair, packed, m, n, k):
+def test_stacked_tiles(pair, packed, m, n, k, groups, persistent):
     with posing_as("sm_90"):
         layout = backend.layout(*pair, describe(0), None) if packed else "plain"
-        trial = Trial(Problem("gemm", *pair, layout, m, n, k), "triton", GPU)
-        (config,) = (config for config in trial.configs() if config.persistent)
+        trial = Trial(Problem("bmm" if groups > 1 else "gemm", *pair, layout, m, n, k, groups), "triton", GPU)
+        config = next(config for config in trial.configs() if config.stacked and config.persistent == persistent)
         assert trial.verify(config, (torch.bfloat16, torch.float32)) is None
 
 

@@ -16,13 +16,14 @@ from mixmul.triton import activations, aot, machine, products, router, space
 from mixmul.triton.cards import card_named, posed
 from mixmul.triton.kernels.product import product
 from mixmul.triton.kernels.quantize import quantize_blocks
+from mixmul.triton.kernels.stacked import many_tiles, one_tile
 from mixmul.triton.launch import Launcher, launcher
 from mixmul.triton.layouts import Steps
 from mixmul.triton.recipe import coding, layout_for
 
 # Triton 3.6's key for a kernel depends on which of its callees it has hashed before. Without a fixed order, a process
 # that began with another op would miss the cache on disk.
-_KEYS = product.cache_key, quantize_blocks.cache_key
+_KEYS = [kernel.cache_key for kernel in (product, quantize_blocks, one_tile, many_tiles)]
 
 
 def serves(weight_format: str, input_format: str | None) -> bool:

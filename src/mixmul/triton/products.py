@@ -18,9 +18,9 @@ from mixmul.plan.problem import Problem
 from mixmul.reference import SwiGLU
 from mixmul.triton import activations
 from mixmul.triton.activations import Tokens
-from mixmul.triton.kernels import combine, schedule
+from mixmul.triton.kernels import combine, schedule, stacked
 from mixmul.triton.kernels.operands import Weights
-from mixmul.triton.kernels.product import Finish, persistent_product, product
+from mixmul.triton.kernels.product import Finish, product
 from mixmul.triton.launch import Launcher, absent, integers, with_unit_stride
 from mixmul.triton.recipe import Coding, Recipe, Tile, input_coding, one_scale, recipe_for
 from mixmul.triton.space import Config
@@ -159,33 +159,25 @@ def _product(
     table, order, top_k = rows or (None, None, 1)
     across, m = -(-n // tile.width) * splits, x.data.shape[0]
     weights = _weights(w, words=recipe.method == "widened" and recipe.w_bytes < recipe.step)
-    if config.persistent:
-        launch(
-            persistent_product,
-            min(-(-m // config.block_m) * across, launch.device.processors),
-            *(x.data, x_strides[0], x.scale, scale_strides[0], scale_strides[2], out.data, out_strides[0], finish),
-            *(weights, config.band, m, n, problem.k, config.stages, recipe, tile),
-            **_options(launch, config),
-        )
-        return
     if table is None:
         programs = problem.groups * -(-m // config.block_m) * across
     else:  # a program for each expected tile, and enough to fill the card if that guess is far too low
         programs = schedule.slots_for(problem.m, problem.groups, config.block_m) * across
         programs = min(max(programs, 2 * launch.device.processors), (table.shape[0] - 1) * across)
-    launch(
-        product,
-        programs,
-        *(x.data, *x_strides, *scale_strides, out.data, *out_strides, finish),
-        *(top_k, splits, config.band, m, n, weights),
-        *(problem.k, x.scale, out.scale, table, order, recipe, tile),
-        **_options(launch, config),
-    )
+    first = x.data, *x_strides, *scale_strides, out.data, *out_strides, finish
+    if config.stacked and m >= config.block_m:
+        kernel, loop = stacked.stacked_product, stacked.many_tiles if config.persistent else stacked.one_tile
+        programs = min(programs, 2 * launch.device.processors) if config.persistent else programs
+        rest: tuple = config.band, problem.groups, m, n, weights, problem.k, x.scale, loop, config.stages
+    else:
+        kernel, rest = product, (top_k, splits, config.band, m, n, weights, problem.k, x.scale, out.scale, table, order)
+    launch(kernel, programs, *first, *rest, recipe, tile, **_options(launch, config))
 
 
 def _crowded(config: Config, recipe: Recipe) -> bool:
-    """Whether two scaled sums of 64 registers a thread leave room for only one partial sum."""
-    scaled = recipe.method == "direct" and "step" in (recipe.x_stage, recipe.w_stage)
+    """Whether two sums of 64 registers a thread leave room for only one partial sum, and ptxas does not see it."""
+    scaled = recipe.method == "direct" and recipe.promote
+    scaled &= "step" in (recipe.x_stage, recipe.w_stage) or recipe.w_rows == 0
     return scaled and config.panels == 2 and config.block_m * config.block_n >= 64 * 32 * config.warps
 
 

@@ -12,6 +12,8 @@ from mixmul.triton.cards import Card, card_named
 from mixmul.triton.layouts import STEPS
 from mixmul.triton.recipe import Recipe, input_coding, one_scale, recipe_for
 
+_DENSE = "gemm", "bmm"
+
 
 class Config(NamedTuple):
     block_m: int
@@ -24,7 +26,8 @@ class Config(NamedTuple):
     band: int = 8  # rows of tiles that are visited together
     instruction: int = 0  # AMD: the MFMA's rows, 16 or 32
     waves_per_eu: int = 0  # waves that must fit on a SIMD together, which caps registers; 0 leaves it to the compiler
-    persistent: bool = False  # a program for each processor goes through its tiles in one loop
+    stacked: bool = False  # `kernels.stacked` runs the tile, as an upper and a lower half
+    persistent: bool = False  # and each of its programs goes through many tiles in one loop
 
 
 def configs(problem: Problem, device: Device) -> list[Config]:
@@ -35,9 +38,13 @@ def configs(problem: Problem, device: Device) -> list[Config]:
     )
     tiles = _amd_tiles(card, recipe) if card.amd else _nvidia_tiles(card, recipe)
     tiles = [tile for tile in tiles if not _spills(tile, card, recipe, problem)]
-    if problem.op == "gemm" and card.target == "sm_90" and recipe.x_stage == recipe.w_stage == "step":
-        # For a short K, two ways to hide a tile's start and its stores: a second tile on the processor, or one loop.
-        tiles += [Config(128, 64, 2, False, 4, 3), Config(128, 128, 2, False, 8, 3, persistent=True)]
+    if (
+        card.target == "sm_90"
+        and recipe.x_stage == recipe.w_stage == "step"
+        and problem.op in _DENSE
+        and problem.m > 128
+    ):
+        tiles += [Config(128, 128, 1, False, 4, 3, band=32, stacked=True, persistent=one) for one in (False, True)]
     if problem.op == "gate_up":
         tiles = [tile for tile in tiles if tile.panels == 2]
         pairing = STEPS[problem.layout].pairing if recipe.packed else "halves"
@@ -68,7 +75,8 @@ def _spills(tile: Config, card: Card, recipe: Recipe, problem: Problem) -> bool:
         byte_scales = problem.weight_format == "fp8_128x128_e8m0" or problem.input_format == "fp8_1x128_e8m0"
         return shape == (128, 128, 2) and recipe.w_block == 128 and byte_scales and card.target != "gfx950"
     plain = recipe.method == "widened" and not recipe.packed  # an address for each row
-    if plain and (shape == (32, 128, 2) or (shape == (64, 128, 2) and card.target == "sm_89")):
+    tight = card.target == "sm_89" or recipe.x_stage == "step"
+    if plain and (shape == (32, 128, 2) or (shape == (64, 128, 2) and tight)):
         return True
     # With the weights first, a thread holds the scales of many tokens, for this step and the next.
     return tile.swap and recipe.x_stage == "step" and shape == ((128, 128, 1) if hopper else (32, 128, 2))
@@ -117,7 +125,7 @@ def _fitted(tile: Config, card: Card, recipe: Recipe) -> Config | None:
 
 def _splits(problem: Problem, tile: Config, device: Device) -> list[int]:
     """Splits are whole blocks of 128, so none shares a scale with another. They are for grids that leave room."""
-    if problem.op in ("gate_up", "down") or tile.persistent or _tiles(problem, tile) >= 2 * device.processors:
+    if problem.op in ("gate_up", "down") or tile.stacked or _tiles(problem, tile) >= 2 * device.processors:
         return [1]
     return [splits for splits in (1, 2, 3, 4, 8) if splits <= -(-problem.k // 128)]
 
@@ -130,7 +138,7 @@ def _step_bytes(config: Config, recipe: Recipe) -> int:
 def _tiles(problem: Problem, config: Config) -> float:
     """The tiles that have rows, if rows go to groups at random."""
     across = -(-problem.n // (config.panels * config.block_n))
-    if problem.op in ("gemm", "bmm"):
+    if problem.op in _DENSE:
         return problem.groups * -(-problem.m // config.block_m) * across
     each = problem.m / problem.groups
     if each > 4 * config.block_m:
@@ -141,7 +149,7 @@ def _tiles(problem: Problem, config: Config) -> float:
 
 
 def _active(problem: Problem) -> float:
-    if problem.op in ("gemm", "bmm"):
+    if problem.op in _DENSE:
         return problem.groups
     return problem.groups * (1 - (1 - 1 / problem.groups) ** problem.m)
 
@@ -159,11 +167,12 @@ def _cost(problem: Problem, config: Config, device: Device, recipe: Recipe) -> f
         busy = max(_step_bytes(config, recipe) / 80e3, weights * config.block_m / 3.7e6) + 0.02
         alone = max(busy, 0.4 + weights / 100e3)
         busy *= 1.15 if config.stages == 2 and not card.amd else 1  # one step in flight does not cover the latency
-        if not card.amd and not config.swap and (config.block_n == 64 or config.persistent):
-            busy *= 1.2  # a narrow instruction waits for shared memory; one loop works out addresses in every step
+        busy *= (1.0 if config.persistent else 0.9) if config.stacked else 1
     together = max(min(card.shared // (config.stages * _step_bytes(config, recipe)), 32768 // area, 4), 1)
     rounds = -(-tiles // device.processors)
-    work = rounds * steps * busy + (1 + (rounds - 1) / (1 + config.persistent)) * area / 8e3
+    # A tile's start and its stores. Where tiles share a processor or a loop, the next tile hides part of them.
+    exposed = (0.5 if config.persistent else 0.65) if config.stacked else 1
+    work = rounds * steps * busy + (1 + (rounds - 1) * exposed) * area / 8e3
     latency = -(-tiles // (device.processors * together)) * (steps * alone + 2.0)
     stream = _active(problem) * problem.n * steps * config.splits * recipe.w_bytes / 4e6
     cost = max(work, latency, stream) + 0.1 * (work + latency)
