@@ -43,6 +43,14 @@ def test_no_race_over_many_waves(rig, format, op, m, n, k, groups):
     rig.verify(rig.trial(op, (format, auto(format)), m, n, k, groups), launches=rig.size(10, 1))
 
 
+@pytest.mark.parametrize("steps", [1, 3, 5])
+@pytest.mark.parametrize("format", ["fp8_row", "int8_row"])
+def test_no_race_when_results_leave_during_the_next_tile(rig, format, steps):
+    """With fewer steps than a result has pieces, and with more. Half of the last tile of columns is idle."""
+    trial = rig.trial("gemm", (format, format), *rig.size((4000, 3112), (9, 40)), 128 * steps, fast=format == "fp8_row")
+    rig.verify(trial, trial.configs() if rig.name == "hopper" else None, (BF16,), launches=rig.size(20, 1))
+
+
 @pytest.mark.parametrize("op", ["gemm", "bmm", "grouped_gemm"])
 @pytest.mark.parametrize("format", ["fp8_row", FP8])
 def test_short_accumulator(rig, op, format):

@@ -1,16 +1,19 @@
 """A backend for the tuner's tests: the reference, with candidates that go wrong in each way that a kernel can."""
 
+import multiprocessing
 import os
 import signal
 import sys
 from typing import NamedTuple
 
+from mixmul.lab import timer
 from mixmul.ops import torch_backend
 from mixmul.plan.backend import Built
 from mixmul.plan.choice import choose
 from mixmul.plan.problem import Device, Problem
 
 CARD = Device("Planted card", "cpu", 1)
+CLOCK = [0]  # what the tuner's worker reads in place of the time
 layout, quantize = torch_backend.layout, torch_backend.quantize
 
 
@@ -19,6 +22,8 @@ class Config(NamedTuple):
 
 
 def load(name):
+    if multiprocessing.parent_process():
+        timer._eager = counted
     return sys.modules[__name__]
 
 
@@ -29,6 +34,8 @@ def configs(problem, device):
         32: ["skips its last tile", "dies", "spills", "has an error", "raises", "none"],
         64: ["skips its last tile"],
     }
+    if problem.groups == 4:
+        return [Config("none"), Config("clashes")]
     return [Config(fault) for fault in faults.get(problem.n, faults[16])]
 
 
@@ -50,4 +57,24 @@ def gemm(x, w, bias, out, input_format, fast_accumulate):
     out[:, columns] = result[:, columns]
 
 
-bmm, grouped_gemm, experts = torch_backend.bmm, torch_backend.grouped_gemm, torch_backend.experts
+def experts(layer, x, ids, *arguments):
+    """The layer is quickest if just one of its products "clashes"."""
+    problems = [
+        Problem(op, w.format, layer.input_format, w.layout, ids.numel(), *w.shape[1:], w.shape[0])
+        for op, w in (("gate_up", layer.gate_up), ("down", layer.down))
+    ]
+    clashes = sum(choose("torch", configs, problem, CARD).fault == "clashes" for problem in problems)
+    CLOCK[0] += (2, 1, 3)[clashes]
+    torch_backend.experts(layer, x, ids, *arguments)
+
+
+def counted(calls, device):
+    def burst(milliseconds):
+        start = CLOCK[0]
+        calls[0]()
+        return CLOCK[0] - start or 1
+
+    return burst
+
+
+bmm, grouped_gemm = torch_backend.bmm, torch_backend.grouped_gemm

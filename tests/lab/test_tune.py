@@ -67,10 +67,10 @@ def test_an_interrupted_run_keeps_its_rows_and_the_next_goes_on(planted, tmp_pat
     options, wanted = tune.Options(tmp_path / "table.json"), tasks(planted, 16, 1, 2, 3)
     real = tune._heat
 
-    def interrupted(helper, entry, unfit):
+    def interrupted(helper, entry, *others):
         if entry.task.problem.m == 2:
             raise KeyboardInterrupt
-        return real(helper, entry, unfit)
+        return real(helper, entry, *others)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(tune, "_heat", interrupted)
@@ -134,6 +134,13 @@ def test_every_op_is_tuned_and_scored(planted, capsys):
     assert "On 4 shapes" in capsys.readouterr().out
 
 
+def test_two_configs_that_win_alone_and_lose_together_are_not_both_chosen(planted, tmp_path):
+    problems = models.Model("clashing", 4, 2, 128, 128).problems([2], lambda *_: "plain")
+    wanted = [heat.Task(problem, "torch", planted.load, 2) for problem in problems]
+    outcomes = tune.run(wanted, planted.CARD, tune.Options(tmp_path / "table.json"))
+    assert [entry.candidates[found.winner].fault for entry, found in outcomes] == ["clashes", "none"]
+
+
 @pytest.mark.gpu
 def test_every_op_is_tuned_on_the_gpu(tmp_path):
     card = ahead.card_for(None)
@@ -146,7 +153,7 @@ def test_every_op_is_tuned_on_the_gpu(tmp_path):
 
 def test_the_shapes_for_scoring_are_in_no_shipped_table():
     drawn = [heat.Task(problem, "", None) for problem, _ in tune.unseen(1, lambda *_: "plain")]
-    assert len({(task.weights, task.problem.m) for task in drawn}) == 30
+    assert len({task.call for task in drawn}) == 30
     shipped = {key.problem[5:8] for path in tables.SHIPPED.glob("*.json") for key in tables.load(path)}
     assert not shipped & {task.problem[5:8] for task in drawn}
 

@@ -65,7 +65,7 @@ def _tile(tokens: int, warpgroups: int, blocks: int, room: int = SHARED_LIMIT, *
 
 def _gate_up_tiles(family: Family) -> Tiles:
     """256 rows make the 128 channels that share a scale, so few tokens fill the GPU only by splitting K."""
-    for split in (2, 4) if family.four_bits else (2, 4, 6):
+    for split in (2,) if family.four_bits else (2, 4, 6):
         yield _tile(8, 2, 2, split=split)
     if family.four_bits:  # Widening is quicker with more warps on a processor.
         for tokens, split in (8, 1), (8, 2), (16, 1):
@@ -100,7 +100,8 @@ def _dense_tiles(family: Family) -> Tiles:
     for tokens, split in product((32, 64), (1, 2, 4)):
         yield _tile(tokens, 1, 1, SHARED_HALF, split=split)
     for split in 1, 2:
-        yield _tile(128, 1, 1, split=split)
+        if split == 1 or not family.squares:
+            yield _tile(128, 1, 1, split=split)
         if split == 1 or family.four_bits:
             yield _tile(64, 2, 1, split=split)
     yield _tile(128, 2, 1, buffers=2, many_rows=family.squares)
@@ -112,4 +113,5 @@ def _dense_tiles(family: Family) -> Tiles:
         yield _tile(128, 2, 1, multicast=2, many_rows=True)
         yield _tile(64, 1, 1, SHARED_HALF, many_rows=True, width=64)
     if not family.promote and not family.four_bits:
-        yield _tile(256, 2, 1, buffers=4)
+        for buffers in 1, 4:
+            yield _tile(256, 2, 1, buffers=buffers)

@@ -14,38 +14,47 @@ from mixmul.plan.problem import Device, Problem
 
 
 class Rates(NamedTuple):
-    """Nanoseconds, and bytes a nanosecond."""
+    """Nanoseconds, and bytes a nanosecond. Only the order of the estimates matters, so these are not the card's own."""
 
-    launch: float = 1100
-    unhidden_start: float = 2500  # if the block cannot start beside the kernel before
-    cluster_block: float = 50  # for each block of a cluster past the first
-    dram: float = 4600
-    by_token_dram: float = 4200
-    by_token_widening: float = 1.8  # for a step of a panel, to 16 bits
-    l2: float = 15000
-    latency: float = 910  # of a load: the ring must hold that much
+    # The start, and what adds to it if the block cannot start beside the kernel before, if its own blocks leave no room
+    # for the next kernel's, if a second group of loaders has only a few steps, or if it shares a processor in a layer.
+    launch: float = 3110
+    unhidden_start: float = 202
+    crowded_start: float = 460
+    short_loaders: float = 441
+    resident_start: float = 550
+    cluster_block: float = 57.7  # for each block of a cluster past the first
+    tight_start: float = 919  # for clusters of more than two blocks that nearly fill the GPU
+    # Memory
+    dram: float = 5980
+    l2: float = 13000
+    processor_dram: float = 152
+    processor_l2: float = 125
+    dram_latency: float = 507
+    latency: float = 415  # of a load from L2: the ring must hold that much
+    reread: float = 0.689  # the share of the weights that each further narrow chunk of tokens reads from memory again
+    idle_processor: float = 0.774  # Blocks that take several narrow tiles, and leave processors idle, land unevenly.
     # A step of one warpgroup that has the processor to itself: fixed, for each column, and for each panel to widen.
-    step: float = 140
-    lone_column: float = 0.64
-    lone_many_rows: float = 160
-    lone_widening: float = 81
+    step: float = 110
+    lone_column: float = 1.13
+    lone_many_rows: float = 48.8
+    lone_widening: float = 105
     # What each panel adds to a step when all warpgroups are busy.
-    column: float = 0.48
-    promoted_column: float = 0.052
-    scaled_column: float = 0.39
-    many_rows_column: float = 0.82
-    shared_panel: float = 40
-    widening: float = 64
+    column: float = 1.04
+    scaled_column: float = 0.477
+    many_rows_column: float = 1.06
+    shared_panel: float = 8.61
+    widening: float = 70.1
+    multicast_step: float = 43.8
     # The end of a tile.
-    tile: float = 240
-    stored_value: float = 9.1
-    split: float = 46
-    split_value: float = 15
-    # Clusters of more than two blocks land unevenly, and start late when they nearly fill the GPU.
-    crowded_cluster: float = 1.7
-    tight_start: float = 950
-    one_processor: float = 82  # the bytes that one block can draw from memory
-    extra_round: float = 0.21  # that a varying number of tiles needs
+    tile: float = 64.6
+    stored_value: float = 11.4
+    split: float = 425
+    split_value: float = 22.9
+    extra_round: float = 1.32  # that a varying number of tiles needs
+    # A layer that goes by token: a step of a panel to widen, and what a repeated expert costs again in down.
+    by_token_widening: float = 1.04
+    by_token_repeat: float = 0.625
 
 
 RATES = Rates()
@@ -67,13 +76,19 @@ def _longest(*times: float) -> float:
     return sum(time**4 for time in times) ** 0.25
 
 
+def _by_token(problem: Problem, family: Family, dram: float, r: Rates) -> float:
+    """Each pair reads its expert, even one that another pair reads too. It saves launches, so it is given no start."""
+    repeated = problem.m - problem.groups * (1 - (1 - 1 / problem.groups) ** problem.m)
+    panels = (problem.m + r.by_token_repeat * repeated) * problem.n / 64 * -(-problem.k // 128)
+    return panels * max(family.panel_bytes / dram, r.by_token_widening * family.four_bits)
+
+
 def nanoseconds(problem: Problem, family: Family, config: Config, device: Device, r: Rates = RATES) -> float:
-    slowness = 1 if "H200" in device.name else 1.43  # of the memory
-    if config.by_token:  # Each pair reads its expert, even one that another pair reads too.
-        panels = problem.m * problem.n / 64 * -(-problem.k // 128)
-        return panels * max(family.panel_bytes * slowness / r.by_token_dram, r.by_token_widening * (not family.input))
+    dram_rate = r.dram / (1 if "H200" in device.name else 1.43)
+    if config.by_token:
+        return _by_token(problem, family, dram_rate, r)
     c, cluster, size = config, config.split * config.multicast, 1 if family.input else 2
-    used, chunks, width = 1.0, float(-(-problem.m // (c.tokens * c.multicast)) * c.multicast), float(c.tokens)
+    used, chunks, width = 1.0, float(-(-problem.m // (c.tokens * c.multicast))), float(c.tokens)
     if family.grouped:
         used, chunks, width = _spread(problem.m / problem.groups, c.tokens, 64 if c.many_rows else min(c.tokens, 16))
     tiles, steps = problem.groups * chunks * -(-problem.n // (64 * c.panels)), -(-problem.k // 128)
@@ -89,25 +104,37 @@ def nanoseconds(problem: Problem, family: Family, config: Config, device: Device
     blocks = tiles / math.ceil(tiles / slots) * cluster
     crowding = float(min(math.ceil(blocks / device.processors), 2))
     tight = cluster > 2 and blocks > 0.8 * device.processors  # Two launches of such clusters do not fit side by side.
-    if half and cluster > 2:
-        crowding *= r.crowded_cluster
 
     # A step: bound by one warpgroup's chain of waits, by all of them together, or by the loads.
     widening = family.four_bits * size * (1.5 if family.weight == "INT4" or family.plain else 1)
     chain = r.step + c.blocks * (
         r.lone_many_rows * c.width / 128 if c.many_rows else r.lone_column * size * width + r.lone_widening * widening
     )
-    column = r.column * size + r.promoted_column * family.promote + r.scaled_column * family.step_scales
-    panel = width * r.many_rows_column if c.many_rows else width * column + (r.widening * widening or r.shared_panel)
-    step = _longest(chain, crowding * c.panels * panel, r.latency / (c.stages - 1))
+    column = r.column * size + r.scaled_column * family.step_scales
+    panel = (
+        width * r.many_rows_column
+        if c.many_rows
+        else width * column + (r.widening * widening if widening else r.shared_panel)
+    )
+    token_bytes = 128 * size * (c.tokens if token_boxes(family, c) else width)
+    fetching = crowding * (c.panels * family.panel_bytes + token_bytes) / r.processor_l2
+    step = _longest(chain, crowding * c.panels * panel, r.latency / (c.stages - 1), fetching) + r.multicast_step * (
+        c.multicast - 1
+    )
 
     values = c.blocks * (c.width / 2 if c.many_rows else min(share(c), width) / 2)
     ending = r.tile + r.stored_value * values * (1 + family.gated)
     ending += (c.split > 1) * (r.split + r.split_value * c.blocks * c.tokens / 2)
     work = rounds * (-(-steps // c.split) * step + ending)
+
     weights = problem.groups * used * problem.n / 64 * steps * family.panel_bytes
-    dram = weights * _longest(slowness / r.dram, 1 / (blocks * r.one_processor))
-    token_bytes = 128 * size * (c.tokens if token_boxes(family, c) else width)
-    l2 = tiles * steps * (c.panels * family.panel_bytes / c.multicast + token_bytes) / r.l2
+    if c.tokens <= 32 and not family.grouped:
+        weights *= 1 + r.reread * (chunks - 1) + r.idle_processor * (rounds > 1) * (1 - blocks / device.processors)
+    in_flight = c.stages * c.panels * family.panel_bytes
+    dram = weights * _longest(1 / dram_rate, 1 / (blocks * r.processor_dram), r.dram_latency / (blocks * in_flight))
+    l2 = tiles * steps * (c.panels * family.panel_bytes + c.multicast * token_bytes) / r.l2
+
     start = r.launch + r.unhidden_start * (not half) + r.tight_start * tight + r.cluster_block * (cluster - 1)
+    start += r.crowded_start * (half and blocks > device.processors) + r.resident_start * (half and family.grouped)
+    start += r.short_loaders * (c.loaders > 1 and steps <= 8 * c.split)
     return start + _longest(work, l2, dram + ending)

@@ -16,6 +16,7 @@ from mixmul.lab.check import Trial
 from mixmul.plan import choice
 from mixmul.plan.backend import Backend, Config, Layer
 from mixmul.plan.problem import Problem
+from mixmul.plan.tables import Key
 from mixmul.reference import SwiGLU
 
 # To replace the present choice, a challenger must be this much faster, and ahead in all rounds of the final but one.
@@ -35,6 +36,11 @@ class Task(NamedTuple):
         if p.op == "gate_up":
             return p._replace(op="down", layout="", n=p.k, k=p.n // 2)
         return p._replace(layout="") if p.op == "down" else p
+
+    @property
+    def call(self) -> Problem:
+        """Both products of a layer agree in this."""
+        return self.weights._replace(m=self.problem.m)
 
 
 class Heat(NamedTuple):
@@ -107,8 +113,10 @@ class Track:
 _tracks: list[Track] = []  # The last one, kept for the next task.
 
 
-def run(task: Task, candidates: Mapping[int, Config], present: int) -> Heat:
+def run(task: Task, candidates: Mapping[int, Config], present: int, settled: Mapping[Key, Config]) -> Heat:
+    """`settled` has the winners for a layer's other product. Two configs that each win alone can lose together."""
     p, device = task.problem, machine.device()
+    choice.adopt(settled)
     if not (_tracks and _tracks[0].serves(task)):
         _tracks.clear()
         _tracks.append(Track(task, device))

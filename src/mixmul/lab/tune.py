@@ -79,7 +79,8 @@ def run(tasks: Sequence[Task], card: Device, options: Options) -> list[Outcome]:
                         f"The budget is spent, with {len(entries) - len(outcomes)} problems left for the next run."
                     )
                     break
-                outcomes.append(Outcome(entry, _heat(helper, entry, unfit)))
+                alike = [outcome for outcome in outcomes if outcome.entry.task.call == entry.task.call]
+                outcomes.append(Outcome(entry, _heat(helper, entry, unfit, _winners(alike, card))))
                 advance(ahead.label(entry.task.problem))
                 if time.monotonic() > saved + SAVE_EVERY:
                     _save(outcomes, card, options)
@@ -140,7 +141,7 @@ def _compile(entries: Sequence[Entry], card: Device, jobs: int, deadline: float)
     return unfit
 
 
-def _heat(helper: worker.Worker, entry: Entry, unfit: dict[object, str]) -> Heat:
+def _heat(helper: worker.Worker, entry: Entry, unfit: dict[object, str], settled: dict[tables.Key, Config]) -> Heat:
     """A candidate that takes the process down is left out of the next try, and of the other buckets."""
     task, candidates, present = entry
     while True:
@@ -148,7 +149,7 @@ def _heat(helper: worker.Worker, entry: Entry, unfit: dict[object, str]) -> Heat
         out = {place: unfit[kernel] for place, kernel in kernels.items() if kernel in unfit}
         fit = {place: config for place, config in candidates.items() if place not in out}
         try:
-            found = helper(heat.run, task, fit, present) if fit else Heat({}, {}, None)
+            found = helper(heat.run, task, fit, present, settled) if fit else Heat({}, {}, None)
             return found._replace(rejected=found.rejected | out)
         except worker.Crashed as crash:
             if crash.suspect is None:
@@ -156,14 +157,17 @@ def _heat(helper: worker.Worker, entry: Entry, unfit: dict[object, str]) -> Heat
             unfit[kernels[crash.suspect]] = f"crashed: at m = {task.problem.m}, {crash}"
 
 
+def _winners(outcomes: Sequence[Outcome], card: Device) -> dict[tables.Key, Config]:
+    return {
+        tables.Key(card.name, task.backend, task.problem): candidates[found.winner]
+        for (task, candidates, _), found in outcomes
+        if found.winner is not None
+    }
+
+
 def _save(outcomes: Sequence[Outcome], card: Device, options: Options) -> None:
     if options.table:
-        winners = {
-            tables.Key(card.name, task.backend, task.problem): candidates[found.winner]._asdict()
-            for (task, candidates, _), found in outcomes
-            if found.winner is not None
-        }
-        tables.update(options.table, winners)
+        tables.update(options.table, {key: config._asdict() for key, config in _winners(outcomes, card).items()})
     if options.dump:
         files.write_list(options.dump, "problems", map(Outcome.record, outcomes), device=card.name)
 
@@ -211,11 +215,11 @@ def unseen(seed: int, layout: LayoutOf) -> Iterator[tuple[Problem, int]]:
 
 def score(outcomes: Sequence[Outcome]) -> None:
     """Prints how much slower the cost model's first choice is than the tuned best. A layer counts both its products."""
-    losses: dict[tuple[Problem, int], float] = {}
+    gains: dict[Problem, float] = {}
     for (task, _, present), found in outcomes:
-        key = task.weights, task.problem.m
-        losses[key] = losses.get(key, 0.0) + (found.gain - 1 if present in found.us else math.nan)
-    lines = [[ahead.label(p._replace(m=m)).replace("down", "layer"), f"{loss:.1%}"] for (p, m), loss in losses.items()]
+        gains[task.call] = gains.get(task.call, 1.0) * (found.gain if present in found.us else math.nan)
+    losses = {call: gain - 1 for call, gain in gains.items()}
+    lines = [[ahead.label(call).replace("down", "layer"), f"{loss:.1%}"] for call, loss in losses.items()]
     console.table(["Shape", "Cost model over the tuned best"], lines)
     if scored := [loss for loss in losses.values() if not math.isnan(loss)]:
         console.say(

@@ -27,6 +27,7 @@ repeats: dict[Hashable, Any] = {}
 _REPEATED = 1 << 12
 _asked: set[Problem] = set()
 _warned: set[Path] = set()
+_adopted: dict[tables.Key, Config] = {}
 
 
 class Choice(NamedTuple):
@@ -63,9 +64,11 @@ def _forget() -> None:
 @cache
 def explain(backend: str, configs: Configs, problem: Problem, device: Device) -> Choice:
     """The unforced choice for a problem whose `m` is a bucket, and who made it."""
-    legal = configs(problem, device)
+    legal, key = configs(problem, device), tables.Key(device.name, backend, problem)
+    if key in _adopted:
+        return Choice(_adopted[key], None)
     for table in reversed(_tables()):
-        row = table.get(tables.Key(device.name, backend, problem))
+        row = table.get(key)
         if row is None:
             continue
         for config in legal:
@@ -89,9 +92,16 @@ def _tables() -> list[dict[tables.Key, tables.Row]]:
 def reload() -> None:
     """Forgets every choice, so that the tables are read again."""
     _tables.cache_clear()
+    _warned.clear()
+    adopt({})
+
+
+def adopt(configs: Mapping[tables.Key, Config]) -> None:
+    """For the tuner: until the next call, these configs lie over every table."""
+    _adopted.clear()
+    _adopted.update(configs)
     explain.cache_clear()
     _forget()
-    _warned.clear()
 
 
 def recent() -> dict[str, Config]:

@@ -27,8 +27,9 @@ DEVICE float scale_of(const Args& args, const Tile& tile, const u8* panel, int p
 }
 
 template <int W> DEVICE void multiply_by_block(const Args& args, Consumer& c, const Tile& tile, Totals& totals) {
-  // Columns and blocks at a time: few enough to fit beside the totals.
-  constexpr int SLICE = W <= 32 ? W : W % 32 ? 16 : 32, AT_ONCE = ROOM - BLOCKS * W / 2 >= 3 * SLICE + 24 * BLOCK_MMAS && W <= 32 ? 4 : W <= 64 ? 2 : 1;
+  // Columns and blocks at a time: few enough to fit beside the totals, and beside the folded loop if there is one.
+  constexpr int FREE = ROOM - BLOCKS * W / 2, SLICE = W <= 32 || (W == 128 && !FOLDED && FREE >= 80) ? W : W % 32 ? 16 : 32;
+  constexpr int AT_ONCE = FREE >= 3 * SLICE + 24 * BLOCK_MMAS && W <= 32 ? 4 : W <= 64 ? 2 : 1;
   float sums[BLOCKS][W / SLICE][SLICE / 2] = {};
   NO_UNROLL for (int k = 0; k < c.steps; c.next_stage(++k < c.steps)) {
     Promotion<SLICE, 0> promotion;

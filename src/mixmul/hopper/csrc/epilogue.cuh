@@ -78,14 +78,16 @@ DEVICE void store_directly(const Args& args, const Record& record, const Part& m
 
 #if BUFFERS
 // A piece is up to 64 tokens by 64 channels of 16 bits, staged as a swizzled tile: neither side has bank conflicts.
+DEVICE void stage_tokens(const Part& me, u8* piece, int first, const u32* pairs) {
+  const int at = swizzled(first + lane(me.thread) / 16 * 8 + lane(me.thread) % 8, me.thread % 128 / 32 * 2 + lane(me.thread) / 8 % 2);
+  store_matrices<true>(piece + at, pairs[0], pairs[1], pairs[2], pairs[3]);
+}
 // It is the `index`-th 32 registers of `values`.
 DEVICE void stage_piece(const Part& me, u8* piece, const float (&values)[SHARE / 2], int index) {
-  const int warp = me.thread % 128 / 32;
   UNROLL for (int i = 32 * index; i < least(32 * index + 32, SHARE / 2); i += 8) {
     u32 pairs[4] = {};
     UNROLL for (int j = 0; j < least(4, SHARE / 4); ++j) pairs[j] = to_halves(OUT, values[i + 2 * j], values[i + 2 * j + 1]);
-    const int at = swizzled(i % 32 * 2 + lane(me.thread) / 16 * 8 + lane(me.thread) % 8, 2 * warp + lane(me.thread) / 8 % 2);
-    store_matrices<true>(piece + at, pairs[0], pairs[1], pairs[2], pairs[3]);
+    stage_tokens(me, piece, i % 32 * 2, pairs);
   }
 }
 
@@ -157,7 +159,46 @@ DEVICE void store_requantized(const Args& args, const Part& me, const Values& va
 }
 #endif
 
-DEVICE void finish(const Args& args, const Record& record, int group, const Shares& totals) {
+// Sums that stay in the tensor core leave room for a large tile's result in 16 bits. So it waits here, and a piece leaves
+// during each of the next tile's first steps.
+struct Outbox {
+#if OUT_BOXES && !PROMOTE && TOKENS * BLOCKS == 256 && PANEL_BYTES == 8192
+  static constexpr bool USED = true;
+  static constexpr int EACH = TOKENS / 64, PIECES = BLOCKS * EACH;
+  u32 pairs[16 * PIECES];
+  Part me;
+  int sent = PIECES;
+
+  DEVICE void send_piece(const Args& args) {
+    if (sent == PIECES) return;
+    const bool leader = me.thread % 128 == 0;
+    u8* piece = shared.staging[me.group][sent % BUFFERS];
+    if (leader) await_stores_read<BUFFERS - 1>();
+    sync_staging(me);
+    UNROLL for (int i = 0; i < 4 * PIECES; ++i)  // Registers cannot be indexed.
+      if (i / 4 == sent) stage_tokens(me, piece, i % 4 * 16, pairs + 4 * i);
+    fence_async_reads();
+    sync_staging(me);
+    const int panel = me.tile.panel + me.group * BLOCKS + sent / EACH;
+    if (leader) store_box(args.out_map, panel * 64, me.tile.first_row + sent % EACH * 64, me.tile.group, piece), commit_stores();
+    ++sent;
+  }
+  DEVICE void send_rest(const Args& args) { NO_UNROLL while (sent < PIECES) send_piece(args); }
+  DEVICE void take(const Part& part, const Values& values) {
+    UNROLL for (int b = 0; b < BLOCKS; ++b)
+      UNROLL for (int i = 0; i < TOKENS / 4; ++i) pairs[b * TOKENS / 4 + i] = to_halves(OUT, values[b][2 * i], values[b][2 * i + 1]);
+    me = part, sent = 0;
+  }
+#else
+  static constexpr bool USED = false;
+  DEVICE void send_piece(const Args&) {}
+  DEVICE void send_rest(const Args&) {}
+  DEVICE void take(const Part&, const Values&) {}
+#endif
+};
+
+DEVICE void finish(const Args& args, const Record& record, int group, const Shares& totals, Outbox& outbox) {
+  outbox.send_rest(args);
   Part me = {record.tile, SPLIT > 1 ? cluster_rank() * SHARE : 0, group, fresh_thread()};
   if constexpr (SPLIT > 1) {
     me.tile.first_row += me.first_token, me.tile.rows = min(me.tile.rows - me.first_token, SHARE);
@@ -167,7 +208,8 @@ DEVICE void finish(const Args& args, const Record& record, int group, const Shar
   scale_and_bias(args, record, me, totals, values);
   if constexpr (GATED) swiglu(args, values, me.tile.rows);
 #if BUFFERS
-  if constexpr (REQUANTIZE) store_requantized(args, me, values);
+  if constexpr (Outbox::USED) outbox.take(me, values);
+  else if constexpr (REQUANTIZE) store_requantized(args, me, values);
   else if constexpr (OUT_BOXES) store_boxes(args, me, values);
   else store_rows(args, record, me, values);
 #else

@@ -83,8 +83,8 @@ template <int W> DEVICE void multiply_promoting(const Args& args, Consumer& c, c
 }
 
 // INT8 sums, and FP8 sums with fast_accumulate, stay in the tensor core. A step's MMAs are still in flight during the
-// next, so its stage is released then.
-template <int W> DEVICE void multiply_through(Consumer& c, Totals& totals) {
+// next, so its stage is released then. That leaves the threads free for `meanwhile`.
+template <int W> DEVICE void multiply_through(Consumer& c, Totals& totals, auto meanwhile) {
   Sum sums[BLOCKS][W / 2] = {};
   u32 previous = 0;
   pin(sums);
@@ -92,6 +92,7 @@ template <int W> DEVICE void multiply_through(Consumer& c, Totals& totals) {
     UNROLL for (int b = 0; b < BLOCKS; ++b) {
       start_panel(c, c.ring.slot, b, sums[b], false);
       if (b == 0 && (mma_wait<1>(), k > 0)) c.release(previous);
+      if (b == BLOCKS - 1) meanwhile();
     }
   mma_wait<0>();
   pin(sums);
@@ -138,17 +139,17 @@ template <int W> DEVICE void multiply_widening(const Args& args, Consumer& c, co
 #include "by_block.cuh"
 
 // Runs the narrowest loop that holds the tile's rows, found by halving the widths from First to Last.
-template <int First, int Last> DEVICE void multiply_narrowest(const Args& args, Consumer& c, const Tile& tile, int rows, Totals& totals) {
+template <int First, int Last> DEVICE void multiply_narrowest(const Args& args, Consumer& c, const Tile& tile, int rows, Totals& totals, auto meanwhile) {
   constexpr int MIDDLE = (First + Last) / 32 * 16;
   if constexpr (First < Last) {
-    if (rows > MIDDLE) multiply_narrowest<MIDDLE + 16, Last>(args, c, tile, rows, totals);
-    else multiply_narrowest<First, MIDDLE>(args, c, tile, rows, totals);
+    if (rows > MIDDLE) multiply_narrowest<MIDDLE + 16, Last>(args, c, tile, rows, totals, meanwhile);
+    else multiply_narrowest<First, MIDDLE>(args, c, tile, rows, totals, meanwhile);
   } else if constexpr (FOUR_BITS) multiply_widening<Last>(args, c, tile, totals);
   else if constexpr (PROMOTE) multiply_promoting<Last>(args, c, tile, totals);
-  else multiply_through<Last>(c, totals);
+  else multiply_through<Last>(c, totals, meanwhile);
 }
 
-DEVICE void multiply(const Args& args, Consumer& c, const Record& record, int rows, Totals& totals) {
+DEVICE void multiply(const Args& args, Consumer& c, const Record& record, int rows, Totals& totals, auto meanwhile) {
   const Tile& tile = record.tile;
   const bool idle = WARPGROUPS > 1 && uniform(tile.panel) + c.group * BLOCKS >= panels_of(args);
   c.await_stage();
@@ -157,5 +158,5 @@ DEVICE void multiply(const Args& args, Consumer& c, const Record& record, int ro
   // Folded rows' factors come with the first step. A negative one marks a wide range.
   else if (FOLDED && uniform(__float_as_int(record.weight_scale[c.group * BLOCKS * 64])) < 0) {
     if constexpr (FOLDED) multiply_by_block<TOKENS>(args, c, tile, totals);
-  } else multiply_narrowest<GROUPED ? least(16, TOKENS) : TOKENS, TOKENS>(args, c, tile, rows, totals);
+  } else multiply_narrowest<GROUPED ? least(16, TOKENS) : TOKENS, TOKENS>(args, c, tile, rows, totals, meanwhile);
 }

@@ -17,6 +17,7 @@ DEVICE void consume(const Args& args, int group) {
   Consumer consumer = {held_shared(), {}, group, steps_of(args).count};
   __builtin_assume(consumer.steps > 0);
   u32 tiles = 0;
+  Outbox outbox;
   for (Ring<RECORDS> place;; place.advance(), ++tiles) {
     shared.announced[place.slot].wait(place.parity);
     const Record& record = shared.records[place.slot];
@@ -26,16 +27,17 @@ DEVICE void consume(const Args& args, int group) {
     offer_partials();
 #endif
     Totals totals;
-    multiply(args, consumer, record, rows, totals);
+    multiply(args, consumer, record, rows, totals, [&] { outbox.send_piece(args); });
 #if SPLIT > 1
     Shares shares;
     reduce_partials(totals, shares, record.tile.rows, tiles & 1);
-    finish(args, record, group, shares);
+    finish(args, record, group, shares, outbox);
 #else
-    finish(args, record, group, totals);
+    finish(args, record, group, totals, outbox);
 #endif
     arrive_as_warp(shared.retired[place.slot]);
   }
+  outbox.send_rest(args);
   if (OUT_BOXES && threadIdx.x % 128 == 0) await_stores_read<0>();
 }
 #endif

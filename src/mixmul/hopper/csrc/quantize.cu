@@ -74,12 +74,8 @@ DEVICE void quantize_blocks(const Args& args, int rows, u32 block, u32 blocks) {
   const u32 across = ceil_div(args.k, 4 * THREADS), lines = args.groups * rows;
   for (u32 turn = block; turn < across * ceil_div(lines, 4 * LINES); turn += blocks) {
     const u32 first = (turn / across * 4 + lane() / 8) * LINES, channel = turn % across * 4 * THREADS + threadIdx.x / 32 * 128 + lane() % 8 * 16;
-    // Lines go in the order of their scales, so that a warp writes those together.
-    const bool by_group = args.scales.row_stride < args.scales.group_stride;
-    const u32 run = by_group ? rows : args.groups;
-    u32 outer[LINES] = {first / run}, inner[LINES] = {first % run}, row[LINES], group[LINES];
-    UNROLL for (int i = 1; i < LINES; ++i) inner[i] = inner[i - 1] + 1 < run ? inner[i - 1] + 1 : 0, outer[i] = outer[i - 1] + !inner[i];
-    UNROLL for (int i = 0; i < LINES; ++i) row[i] = by_group ? inner[i] : outer[i], group[i] = by_group ? outer[i] : inner[i];
+    u32 row[LINES] = {first / args.groups}, group[LINES] = {first % args.groups};
+    UNROLL for (int i = 1; i < LINES; ++i) group[i] = group[i - 1] + 1 < args.groups ? group[i - 1] + 1 : 0, row[i] = row[i - 1] + !group[i];
     Packed<SOURCE> parts[LINES];
     UNROLL for (int i = 0; i < LINES; ++i) parts[i] = fetch(args, group[i], row[i], first + i < lines ? channel : args.k);
     UNROLL for (int i = 0; i < LINES; ++i) {
