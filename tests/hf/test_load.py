@@ -239,7 +239,10 @@ def test_kimis_packed_int4(tmp_path):
     stored = tiny.read(tmp_path)
     assert stored[f"{EXPERT}.up_proj.weight_packed"].dtype == torch.int32
     assert stored[f"{EXPERT}.up_proj.weight_scale"].dtype == torch.bfloat16
-    agrees(tmp_path, reference, ("int4_1x32", None), None, BFLOAT16)
+    agrees(tmp_path, reference, ("int4_1x32_bf16", None), None, BFLOAT16)
+    experts = [m for m in mixmul.hf.load(tmp_path).modules() if isinstance(m, mixmul.Experts)]
+    in_file = sum(t.nbytes for key, t in stored.items() if ".experts." in key and not key.endswith("_shape"))
+    assert sum(m.gate_up.nbytes + m.down.nbytes for m in experts) == in_file
 
 
 @pytest.mark.parametrize(

@@ -37,6 +37,9 @@ def by_numpy(x, spec):
     for i, j in np.ndindex(scales.shape):
         block = np.s_[i * rows : (i + 1) * rows, j * columns : (j + 1) * columns]
         scale = max(np.abs(x[block]).max() / np.float32(spec.largest), np.float32(2.0**-126))
+        if spec.bf16:
+            near = scale.astype(ml_dtypes.bfloat16)
+            scale = np.float32(near if near >= scale else np.nextafter(near, ml_dtypes.bfloat16(np.inf)))
         scales[i, j] = scale = np.float32(2.0 ** np.ceil(np.log2(np.float64(scale)))) if spec.e8m0 else scale
         scaled = x[block] * (np.float32(1) / scale) if spec.element == "e4m3" else x[block] / scale
         scaled = scaled.clip(-spec.largest, spec.largest)
@@ -54,7 +57,7 @@ def test_quantize_makes_the_bytes_that_ml_dtypes_makes(name):
     data, scale, values = by_numpy(x.numpy(), FORMATS[name])
     q = mixmul.quantize(x, name)
     np.testing.assert_array_equal(q.data.view(torch.uint8), data)
-    np.testing.assert_array_equal(q.scale, scale)
+    np.testing.assert_array_equal(q.scale.float(), scale)
     np.testing.assert_array_equal(q.dequantize(), values)
 
 
@@ -179,6 +182,7 @@ def saved_and_loaded(q):
         ("mxfp4", "hopper8_interleaved"),
         ("mxfp4", "triton_rows_run2"),
         ("int4_1x32", "hopper16"),
+        ("int4_1x32_bf16", "hopper16"),
     ],
 )
 def test_a_stack_is_laid_out_in_parts_with_less_scratch_than_its_size(name, layout, monkeypatch):
@@ -206,3 +210,14 @@ def test_a_layout_travels_in_the_type(name, layout, duplicate):
     assert same_bytes(twin, q)
     assert same_bytes(twin.plain(), plain)
     assert twin.data.data_ptr() != q.data.data_ptr()
+
+
+def test_bfloat16_scales_are_taken_from_any_type_that_holds_them_exactly():
+    q = mixmul.quantize(random(8, 64), "int4_1x32_bf16")
+    assert same_bytes(QTensor(q.data, q.scale.double(), q.format), q)
+    with pytest.raises(ValueError, match="bfloat16 holds exactly"):
+        QTensor(q.data, q.scale.float() * 1.001, q.format)
+
+    linear = mixmul.Linear(QTensor.empty(q.shape, q.format, "cpu"))
+    linear.load_state_dict(mixmul.Linear(QTensor(q.data, q.scale, "int4_1x32")).state_dict())
+    assert same_bytes(linear.weight, q)

@@ -175,7 +175,7 @@ def test_the_intermediate_has_scales_that_are_powers_of_two_and_differ(pair, mon
     seen, quantize = [], exact.quantize
     monkeypatch.setattr(exact, "quantize", lambda *arguments: seen.append(quantize(*arguments)) or seen[-1])
     Trial(Problem("gate_up", *pair, "plain", 48, 512, 7168, 2), "torch", CPU).calls()
-    assert all((q.scale.frexp().mantissa == 0.5).all() and len(q.scale[:, 0].unique()) > 1 for q in seen)
+    assert all((q.scale.frexp().mantissa == 0.5).all() and len(q.scale[0, :, 0].unique()) > 1 for q in seen)
     assert seen
 
 

@@ -21,6 +21,9 @@ def encode(x: Tensor, spec: Format) -> tuple[Tensor, Tensor]:
     if spec.e8m0:
         stored = encode_e8m0(scale)
         scale = decode_e8m0(stored)
+    elif spec.bf16:  # rounded up, so that no element passes the largest
+        stored = ((scale.view(torch.int32) + 0xFFFF) & -0x10000).view(torch.float32).bfloat16()
+        scale = stored.float()
     scaled = blocks * scale.reciprocal() if spec.element == "e4m3" else blocks / scale
     # Clamped before the cast, which in some versions of torch turns an overflow into NaN.
     scaled = scaled.nan_to_num_(0.0).clamp_(-spec.largest, spec.largest)

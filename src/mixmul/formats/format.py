@@ -21,6 +21,7 @@ class Format:
     block_rows: int | None
     block_k: int | None
     e8m0: bool = False
+    bf16: bool = False  # Scales are float32 unless one of these is set.
 
     @property
     def bits(self) -> int:
@@ -37,7 +38,7 @@ class Format:
 
     @property
     def scale_dtype(self) -> torch.dtype:
-        return torch.uint8 if self.e8m0 else torch.float32
+        return torch.uint8 if self.e8m0 else torch.bfloat16 if self.bf16 else torch.float32
 
     def data_shape(self, shape: Sequence[int]) -> tuple[int, ...]:
         """The shape of the plain data of a tensor [..., N, K]."""
@@ -72,6 +73,7 @@ FORMATS: dict[str, Format] = {
         Format("mxfp8", "e4m3", 1, 32, e8m0=True),
         Format("mxfp4", "e2m1", 1, 32, e8m0=True),
         Format("int4_1x32", "int4", 1, 32),
+        Format("int4_1x32_bf16", "int4", 1, 32, bf16=True),
     )
 }
 
@@ -85,6 +87,7 @@ PAIRS: dict[str, tuple[str | None, ...]] = {
     "mxfp8": ("mxfp8", None),
     "mxfp4": ("fp8_1x128_e8m0", "fp8_1x128", "fp8_row", "mxfp8", "mxfp4", None),
     "int4_1x32": (None,),
+    "int4_1x32_bf16": (None,),
 }
 
 

@@ -22,7 +22,7 @@ class QTensor:
     """A tensor [..., N, K] whose values are `data` times the `scale` of their block.
 
     The constructor takes a checkpoint's tensors as they are, and never requantises. `data` becomes float8_e4m3fn,
-    int8 or, for four bits, uint8, without a copy; `scale` becomes uint8 (e8m0) or float32. `shape` is logical.
+    int8 or, for four bits, uint8, without a copy; `scale` takes the format's type. `shape` is logical.
     """
 
     __slots__ = ("data", "format", "layout", "scale", "shape")

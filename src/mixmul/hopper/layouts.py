@@ -20,7 +20,7 @@ SHIFTS = 11  # An e2m1 code fits e4m3 exactly under shifts of 0 to 11.
 
 
 def panel_bytes(spec: Format) -> int:
-    return {"e2m1": 4096 + 256, "int4": 4096 + 1024}.get(spec.element, 8192)
+    return 8192 if spec.bits == 8 else 4096 + 256 * spec.scale_dtype.itemsize
 
 
 class Panels(Layout):

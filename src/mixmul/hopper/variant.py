@@ -64,6 +64,7 @@ class Family(NamedTuple):
     squares: bool  # The weights have a scale for each 128×128.
     panel_bytes: int
     weight_e8m0: bool
+    weight_bf16: bool
     input_e8m0: bool
 
     @property
@@ -92,6 +93,7 @@ def family_of(problem: Problem) -> Family:
         squares=w.block_rows == 128,
         panel_bytes=4096 if plain and w.bits == 4 else panel_bytes(w),
         weight_e8m0=w.e8m0,
+        weight_bf16=w.bf16,
         input_e8m0=x is not None and x.e8m0,
     )
 
@@ -154,6 +156,7 @@ def constants(
         "FUSION": fusion,
         "OUT": out,
         "WEIGHT_E8M0": family.weight_e8m0,
+        "WEIGHT_BF16": family.weight_bf16,
         "INPUT_E8M0": family.input_e8m0,
         "PLAIN": family.plain,
         "GROUPED": family.grouped,

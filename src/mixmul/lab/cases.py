@@ -130,7 +130,7 @@ def _suites() -> Iterable[Case]:
         for case in product("rows", shape, tokens, "fp8_row"):
             yield from (case, replace(case, fast_accumulate=True))
         yield from product("rows", shape, [max(t, 32) for t in tokens], "int8_row")  # torch._int_mm needs M > 16.
-    for weight_format, inputs in ("mxfp4", "auto"), ("mxfp4", None), ("int4_1x32", None):
+    for weight_format, inputs in ("mxfp4", "auto"), ("mxfp4", None), ("int4_1x32_bf16", None):
         yield from product("four-bit", (4096, 7168), (16, 4096), weight_format, inputs)
     for weight_format in "fp8_128x128", "mxfp4":
         yield from (replace(case, plain=True) for case in product("plain", (4096, 7168), (16, 4096), weight_format))

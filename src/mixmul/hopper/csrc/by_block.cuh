@@ -17,13 +17,13 @@ DEVICE u32 word_of(const u8* panel, int lower, int block) {
   return word;
 }
 
+DEVICE float scale_in(const void* scales, i64 i) {
+  return WEIGHT_E8M0 ? from_e8m0(((const u8*)scales)[i]) : WEIGHT_BF16 ? from_half(BF16, ((const u16*)scales)[i]) : ((const float*)scales)[i];
+}
 DEVICE float scale_of(const Args& args, const Tile& tile, const u8* panel, int p, int lower, int step, int block) {
-  if constexpr (PLAIN) {
-    const int row = min((tile.panel + p) * 64 + upper_row() + 8 * lower, args.n - 1), at = min(4 * step + block, args.k / 32 - 1);
-    return 4 * step + block == at ? args.weight_scales.decode(*args.weight_scales.at(tile.group, row, at)) : 0;
-  }
-  const int at = threadIdx.x % 128 / 4 * 8 + 4 * lower + block;
-  return WEIGHT == INT4 ? ((const float*)(panel + 4096))[at] : from_e8m0(panel[4096 + at]);
+  if constexpr (!PLAIN) return scale_in(panel + 4096, threadIdx.x % 128 / 4 * 8 + 4 * lower + block);
+  const int row = min((tile.panel + p) * 64 + upper_row() + 8 * lower, args.n - 1), at = min(4 * step + block, args.k / 32 - 1);
+  return 4 * step + block == at ? scale_in(args.weight_scales.data, args.weight_scales.offset(tile.group, row, at)) : 0;
 }
 
 template <int W> DEVICE void multiply_by_block(const Args& args, Consumer& c, const Tile& tile, Totals& totals) {
