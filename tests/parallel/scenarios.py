@@ -9,6 +9,7 @@ import runpy
 import time
 from pathlib import Path
 from unittest import mock
+from unittest import mock
 
 import pytest
 import torch
@@ -400,6 +401,28 @@ def closed_rank(me):
                 ep.dispatch(*(t.to(me.device) for t in tokens_of(ep.routing, me.rank, 2)))
                 ep.check()
             assert time.monotonic() - start < ep.timeout / 2
+    dist.barrier()
+
+
+def slowly_closed_rank(me):
+    """The others have given up on rank 0, and told every rank, before its `close` looks for failures."""
+    from mixmul.parallel.heap import Heap  # not before the rank has chosen Triton's interpreter
+
+    check = Heap.check
+
+    def late(heap, synchronize):
+        dist.barrier()
+        check(heap, synchronize)
+
+    with me.experts() as ep:
+        if me.rank == 0:
+            with mock.patch.object(Heap, "check", late):
+                ep.close()
+        else:
+            with pytest.raises(PeerError, match=r"^rank 0 .*closed"):
+                ep.dispatch(*(t.to(me.device) for t in tokens_of(ep.routing, me.rank, 2)))
+                ep.check()
+            dist.barrier()
     dist.barrier()
 
 

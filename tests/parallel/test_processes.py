@@ -50,7 +50,7 @@ def test_collective_transport_carries_gpu_tensors(mode, tmp_path):
 @pytest.mark.skipif(not find_spec("triton"), reason="needs Triton")
 def test_peer_kernels_in_tritons_interpreter(tmp_path):
     scenarios = [s.uneven_shares, s.every_dispatch_kernel, s.idle_ranks, s.products, s.different_calls, s.closed_rank]
-    run(scenarios, 2, "interpreted", tmp_path)
+    run([*scenarios, s.slowly_closed_rank], 2, "interpreted", tmp_path)
 
 
 @pytest.mark.parametrize("mode", ["cpu", SLOW_PEER])

@@ -82,6 +82,10 @@ class Heap:
             self.launch(flags.withdraw, 1, self.rank, 1)
             self.synchronize()
             self.check(synchronize=True)
+        except PeerError as error:
+            # A peer that awaited this rank may have told every rank by now. That failure is the peer's to raise.
+            if (error.fault, error.ranks) != (Fault.LEFT, [self.rank]):
+                raise
         finally:
             self.memory, self._handle = [], None
             del self.head
