@@ -9,7 +9,6 @@ import runpy
 import time
 from pathlib import Path
 from unittest import mock
-from unittest import mock
 
 import pytest
 import torch
