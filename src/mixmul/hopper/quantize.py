@@ -9,7 +9,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from mixmul import formats
 from mixmul.formats import FORMATS, Format, QTensor
 from mixmul.hopper import fields, runtime
 from mixmul.hopper.fields import ARRAY, NO_ROUTING, ROUTING, SCALES, TYPE_NAMES, Fields
@@ -71,8 +70,6 @@ def token_scale_strides(spec: Format, groups: int, rows: int) -> tuple[int, int,
 def quantize(x: Tensor, format: str, rope: tuple[runtime.Kernel, Fields] | None = None) -> QTensor:
     """`rope` is a kernel that also rotates, and its `Rotation`."""
     spec, shape = FORMATS[format], x.shape
-    if spec.bf16:
-        return formats.quantize(x, format)  # Only weights have these scales, and they are quantised once.
     k, scale_shape = shape[-1], spec.scale_shape(shape)
     by_rows = spec.block_rows == 1
     # The kernel sees [groups, rows, k]. Where rows stand alone, a middle axis is taken as it lies.

@@ -49,7 +49,7 @@ def build(problem: Problem, config: space.Config, device: Device, dtype: torch.d
 
 
 def quantize(x: Tensor, format: str) -> QTensor:
-    if FORMATS[format].block_rows != 1 or FORMATS[format].bf16:
+    if FORMATS[format].block_rows != 1:
         return formats.quantize(x, format)  # only weights have these formats, and they are quantised once
     tokens: Any = activations.prepared(launcher(x), x, coding(format))
     return QTensor.wrap(tokens.data, tokens.scale, format, x.shape)

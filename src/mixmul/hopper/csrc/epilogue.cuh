@@ -82,7 +82,7 @@ DEVICE void stage_tokens(const Part& me, u8* piece, int first, const u32* pairs)
   const int at = swizzled(first + lane(me.thread) / 16 * 8 + lane(me.thread) % 8, me.thread % 128 / 32 * 2 + lane(me.thread) / 8 % 2);
   store_matrices<true>(piece + at, pairs[0], pairs[1], pairs[2], pairs[3]);
 }
-// It is the `index`-th 32 registers of `values`.
+// The piece is the `index`-th 32 registers of `values`.
 DEVICE void stage_piece(const Part& me, u8* piece, const float (&values)[SHARE / 2], int index) {
   UNROLL for (int i = 32 * index; i < least(32 * index + 32, SHARE / 2); i += 8) {
     u32 pairs[4] = {};

@@ -42,8 +42,8 @@ template <bool E8m0> struct Scales {
   i64 group_stride;
   u32 row_stride, step_stride;
 
-  DEVICE Bits* at(u32 group, u32 row, u32 step) const { return data + group * group_stride + u64(step) * step_stride + u64(row) * row_stride; }
   DEVICE i64 offset(u32 group, u32 row, u32 step) const { return group * group_stride + u64(step) * step_stride + u64(row) * row_stride; }
+  DEVICE Bits* at(u32 group, u32 row, u32 step) const { return data + offset(group, row, step); }
   static DEVICE float decode(u32 bits) { return E8m0 ? from_e8m0(bits) : __uint_as_float(bits); }
   static DEVICE Bits encode(float scale) { return __float_as_uint(scale) >> (E8m0 ? 23 : 0); }
 };
