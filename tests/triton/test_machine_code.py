@@ -184,13 +184,18 @@ def test_float16_tokens_in_two_parts_compile_and_fit(target):
     assert built.spills == 0 and built.shared <= CARDS[target].shared
 
 
+SPILLING = pytest.mark.xfail(strict=True, reason="float32 results spill: see docs/cards.md")
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, pytest.param(torch.float32, marks=SPILLING)])
 @pytest.mark.parametrize("k", [256, 4096])
-def test_two_stacked_tiles_share_a_processor_and_prefetch(k):
-    kernel = build("sm_90", *CASES["block"], k=k)["product"]
+def test_two_stacked_tiles_share_a_processor_and_prefetch(k, dtype):
+    kernel = build("sm_90", *CASES["block"], k=k, dtype=dtype)["product"]
     built = machine.built(kernel)
     assert built.name == "stacked_product" and built.spills == 0
     assert 2 * (built.shared + 1024) <= 228 << 10  # the system takes a KiB of each
-    for function in operands.load_weights, operands._load_step:
+    # With a short K the loop is persistent, and the compiler prefetches the scales too.
+    for function in operands.load_weights, operands._load_step, *[operands.step_scale] * (k == 256):
         assert all(load.startswith("cp.async") for load in loads(kernel, function, "tl.load"))
 
 
