@@ -103,6 +103,12 @@ def records(config: Config) -> int:
     return 4 if config.tokens <= 32 or config.many_rows else 2
 
 
+def senders(family: Family, config: Config) -> int:
+    """Loading warps that send a large dense tile's result instead."""
+    large = not family.grouped and config.buffers > 0 and config.tokens * config.panels >= 384
+    return config.warpgroups if large else 0
+
+
 def share(config: Config) -> int:
     """The tokens of a tile that each block of a split finishes."""
     return -(-config.tokens // 8 // config.split) * 8
@@ -119,7 +125,8 @@ def shared_bytes(family: Family, config: Config) -> int:
     staging = c.warpgroups * c.buffers * min(-(-share(c) // 16) * 16, 64) * 128
     partials = (c.split - 1) * share(c) * c.panels * 256
     record = 32 + (0 if c.many_rows else 512 * c.panels + 4 * c.tokens) + 4 * c.tokens * family.grouped
-    size = c.stages * stage + staging + partials + records(c) * record + 80
+    barriers = 80 + 16 * senders(family, c) * c.buffers
+    size = c.stages * stage + staging + partials + records(c) * record + barriers
     # Blocks that start while the kernel before is running pile up on its idle processors, as many as fit.
     return max(size, SHARED_HALF + 128) if family.grouped and c.resident == 1 else size
 
@@ -177,6 +184,7 @@ def constants(
         "SPLIT": c.split,
         "MULTICAST": c.multicast,
         "BUFFERS": c.buffers,
+        "SENDERS": senders(family, c),
         "MANY_ROWS": c.many_rows,
         "TOKEN_BOXES": token_boxes(family, c),
         "OUT_BOXES": not family.grouped and c.buffers > 0,
@@ -195,7 +203,7 @@ def token_boxes(family: Family, config: Config) -> bool:
 
 
 def out_box_rows(config: Config) -> int:
-    return 16 if config.many_rows else min(share(config) & -share(config), 64)
+    return min(share(config) & -share(config), 64)
 
 
 def mma_widths(family: Family, config: Config) -> set[int]:

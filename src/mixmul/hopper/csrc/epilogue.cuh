@@ -80,7 +80,7 @@ DEVICE void store_directly(const Args& args, const Record& record, const Part& m
 // A piece is up to 64 tokens by 64 channels of 16 bits, staged as a swizzled tile: neither side has bank conflicts.
 DEVICE void stage_tokens(const Part& me, u8* piece, int first, const u32* pairs) {
   const int at = swizzled(first + lane(me.thread) / 16 * 8 + lane(me.thread) % 8, me.thread % 128 / 32 * 2 + lane(me.thread) / 8 % 2);
-  store_matrices<true>(piece + at, pairs[0], pairs[1], pairs[2], pairs[3]);
+  store_matrices<true>(address(piece) + at, pairs[0], pairs[1], pairs[2], pairs[3]);
 }
 // The piece is the `index`-th 32 registers of `values`.
 DEVICE void stage_piece(const Part& me, u8* piece, const float (&values)[SHARE / 2], int index) {
@@ -88,28 +88,6 @@ DEVICE void stage_piece(const Part& me, u8* piece, const float (&values)[SHARE /
     u32 pairs[4] = {};
     UNROLL for (int j = 0; j < least(4, SHARE / 4); ++j) pairs[j] = to_halves(OUT, values[i + 2 * j], values[i + 2 * j + 1]);
     stage_tokens(me, piece, i % 32 * 2, pairs);
-  }
-}
-
-DEVICE void sync_staging(const Part& me) { sync_threads(2 + me.group, 128); }
-
-// Dense results leave by TMA, which clips ragged edges and runs on while the next tile is multiplied.
-DEVICE void store_boxes(const Args& args, const Part& me, const Values& values) {
-  constexpr int EACH = ceil_div(SHARE, 64), PIECES = BLOCKS * EACH;
-  const bool leader = me.thread % 128 == 0;
-  UNROLL for (int first = 0; first < PIECES; first += BUFFERS) {
-    if (leader) await_stores_read<0>();
-    sync_staging(me);
-    UNROLL for (int i = first; i < least(first + BUFFERS, PIECES); ++i) stage_piece(me, shared.staging[me.group][i - first], values[i / EACH], i % EACH);
-    fence_async_reads();
-    sync_staging(me);
-    if (!leader) continue;
-    UNROLL for (int i = first; i < least(first + BUFFERS, PIECES); ++i) {
-      const int n = (me.tile.panel + me.group * BLOCKS + i / EACH) * 64, token = i % EACH * 64;
-      UNROLL for (int row = 0; row < least(SHARE - i % EACH * 64, 64); row += OUT_BOX_ROWS)
-        store_box(args.out_map, n, me.tile.first_row + token + row, me.tile.group, shared.staging[me.group][i - first] + row * 128);
-    }
-    commit_stores();
   }
 }
 
@@ -124,9 +102,9 @@ DEVICE void store_rows(const Args& args, const Record& record, const Part& me, c
     u16* to[RUN];
     UNROLL for (int i = 0; i < RUN; ++i) to[i] = (u16*)args.out + out_offset(args, record, me, token + i) + n;
     UNROLL for (int p = 0; p < ACROSS; ++p) {
-      sync_staging(me);
+      sync_staging(me.group);
       stage_piece(me, piece, values[p], index);
-      sync_staging(me);
+      sync_staging(me.group);
       uint4 chunks[RUN];
       UNROLL for (int i = 0; i < RUN; ++i) chunks[i] = *(const uint4*)(piece + swizzled((row + i) % PIECE_TOKENS, chunk));
       // A gated panel's padding is zero, and is wanted.
@@ -159,41 +137,33 @@ DEVICE void store_requantized(const Args& args, const Part& me, const Values& va
 }
 #endif
 
-// Sums that stay in the tensor core leave room for a large tile's result in 16 bits. So it waits here, and a piece leaves
-// during each of the next tile's first steps.
+// A dense result on its way out. One that TRICKLES waits here, and a piece leaves during each of the next tile's first steps.
 struct Outbox {
-#if OUT_BOXES && !PROMOTE && TOKENS * BLOCKS == 256 && PANEL_BYTES == 8192
-  static constexpr bool USED = true;
-  static constexpr int EACH = TOKENS / 64, PIECES = BLOCKS * EACH;
+  Outlet outlet;
   u32 pairs[16 * PIECES];
   Part me;
   int sent = PIECES;
 
   DEVICE void send_piece(const Args& args) {
-    if (sent == PIECES) return;
-    const bool leader = me.thread % 128 == 0;
-    u8* piece = shared.staging[me.group][sent % BUFFERS];
-    if (leader) await_stores_read<BUFFERS - 1>();
-    sync_staging(me);
-    UNROLL for (int i = 0; i < 4 * PIECES; ++i)  // Registers cannot be indexed.
-      if (i / 4 == sent) stage_tokens(me, piece, i % 4 * 16, pairs + 4 * i);
-    fence_async_reads();
-    sync_staging(me);
-    const int panel = me.tile.panel + me.group * BLOCKS + sent / EACH;
-    if (leader) store_box(args.out_map, panel * 64, me.tile.first_row + sent % EACH * 64, me.tile.group, piece), commit_stores();
+#if SENDERS
+    if (!TRICKLES || sent == PIECES) return;
+    outlet.send(args, me.tile, sent, [&](int, u8* piece) {
+      UNROLL for (int i = 0; i < 4 * PIECES; ++i)  // Registers cannot be indexed.
+        if (i / 4 == sent) stage_tokens(me, piece, i % 4 * 16, pairs + 4 * i);
+    });
     ++sent;
+#endif
   }
-  DEVICE void send_rest(const Args& args) { NO_UNROLL while (sent < PIECES) send_piece(args); }
-  DEVICE void take(const Part& part, const Values& values) {
-    UNROLL for (int b = 0; b < BLOCKS; ++b)
-      UNROLL for (int i = 0; i < TOKENS / 4; ++i) pairs[b * TOKENS / 4 + i] = to_halves(OUT, values[b][2 * i], values[b][2 * i + 1]);
-    me = part, sent = 0;
+  DEVICE void send_rest(const Args& args) { NO_UNROLL while (TRICKLES && sent < PIECES) send_piece(args); }
+#if OUT_BOXES
+  DEVICE void take(const Args& args, const Part& part, const Values& values) {
+    if constexpr (TRICKLES) {
+      UNROLL for (int b = 0; b < BLOCKS; ++b)
+        UNROLL for (int i = 0; i < TOKENS / 4; ++i) pairs[b * TOKENS / 4 + i] = to_halves(OUT, values[b][2 * i], values[b][2 * i + 1]);
+      me = part, sent = 0;
+    } else UNROLL for (int first = 0; first < PIECES; first += PARCEL)
+      outlet.send(args, part.tile, first, [&](int i, u8* piece) { stage_piece(part, piece, values[(first + i) / TOKEN_PIECES], (first + i) % TOKEN_PIECES); });
   }
-#else
-  static constexpr bool USED = false;
-  DEVICE void send_piece(const Args&) {}
-  DEVICE void send_rest(const Args&) {}
-  DEVICE void take(const Part&, const Values&) {}
 #endif
 };
 
@@ -207,10 +177,10 @@ DEVICE void finish(const Args& args, const Record& record, int group, const Shar
   Values values;
   scale_and_bias(args, record, me, totals, values);
   if constexpr (GATED) swiglu(args, values, me.tile.rows);
-#if BUFFERS
-  if constexpr (Outbox::USED) outbox.take(me, values);
-  else if constexpr (REQUANTIZE) store_requantized(args, me, values);
-  else if constexpr (OUT_BOXES) store_boxes(args, me, values);
+#if OUT_BOXES
+  outbox.take(args, me, values);
+#elif BUFFERS
+  if constexpr (REQUANTIZE) store_requantized(args, me, values);
   else store_rows(args, record, me, values);
 #else
   store_directly(args, record, me, values);

@@ -42,11 +42,12 @@ struct Source {
 };
 
 // ---- Three ways to bring a step's tokens
-DEVICE void copy_tokens(const Args& args, Shared& memory, const Source& s, int step, u32 slot) {
-  if (!elect()) return;
+// By one thread. For a dense product that is the weights warp's, so that the first step does not queue behind later panels.
+constexpr bool TOKENS_WITH_WEIGHTS = TOKEN_BOXES && !GROUPED;
+DEVICE void copy_tokens(const Args& args, Shared& memory, const Tile& tile, int step, u32 slot) {
   memory.full[slot].expect(TOKENS * STEP_BYTES);
   UNROLL for (int half = 0; half < STEP_BYTES / 128; ++half)
-    copy_box<1>(memory.tokens[slot] + half * TOKENS * 128, args.token_map, step * STEP_BYTES + half * 128, s.tile.first_row, s.x_group(), memory.full[slot]);
+    copy_box<1>(memory.tokens[slot] + half * TOKENS * 128, args.token_map, step * STEP_BYTES + half * 128, tile.first_row, GROUPED ? 0 : tile.group, memory.full[slot]);
 }
 
 // Eight lanes copy each row. Rows past the tile's end keep old bytes, which reach only columns that are not stored.
@@ -115,9 +116,13 @@ DEVICE void find_row_scales(const Args& args) {
 }
 
 // ---- A step's scales. Lane l loads those of tokens l, l + 32 and so on, and one of the weights'.
+//
+// Each load slows the MMAs beside it. So with many rows the weights' scales come for TURNS of a warp's steps at once, each
+// step's in four lanes.
+constexpr int WEIGHT_LANES = MANY_ROWS ? 4 : SCALE_SETS, TURNS = MANY_ROWS ? 8 : 1;
 struct StepScales {
 #if STEP_SCALES
-  u32 rows[PER_LANE], token_bits[PER_LANE], weight_bits = __float_as_uint(1), bytes;
+  u32 rows[PER_LANE], token_bits[PER_LANE], weight_bits = __float_as_uint(1), bytes, turn = 0;
   const Scales<INPUT_E8M0>::Bits* tokens;
   const Scales<WEIGHT_E8M0>::Bits* weights;
   float values[PER_LANE];
@@ -126,22 +131,29 @@ struct StepScales {
     UNROLL for (int i = 0; i < PER_LANE; ++i) rows[i] = s.row(min(32 * i + s.own, TOKENS - 1));
     if constexpr (COPIED_SCALES) rows[0] = INPUT_E8M0 ? s.row(4 * s.own) & ~3 : uniform(s.row(0) & ~3), bytes = uniform(4 * max(s.tile.rows, 4));
     // A straddling panel has one set of scales for its first row and one for its last.
-    const int set = s.own % (MANY_ROWS ? PANELS : SCALE_SETS), panel = s.tile.panel + (set >> STRADDLING);
+    const int set = s.own % WEIGHT_LANES, panel = s.tile.panel + (set >> STRADDLING);
     const int row = STRADDLING && set & 1 ? max(min(63, args.n - 1 - panel / 2 * 64), 0) : 0;
-    weights = args.weight_scales.at(s.tile.group, max(weight_row(args, panel, row), 0) / 128, step);
+    weights = args.weight_scales.at(s.tile.group, max(weight_row(args, panel, row), 0) / 128, step + s.own / 4 % TURNS * TOKEN_WARPS);
   }
-  DEVICE void load(const Args& args) {
+  // `left` counts this step and the tile's later ones.
+  DEVICE void load(const Args& args, int own, int left) {
     asm("" : "+l"(tokens));  // Kept whole, each address is one instruction.
     __builtin_assume(__isGlobal(tokens));
-    if constexpr (SQUARES) weight_bits = *weights;
+    if (SQUARES && turn == 0) {
+      if (TURNS == 1 || own / 4 * TOKEN_WARPS < left) weight_bits = *weights;
+      weights += u64(TURNS * TOKEN_WARPS) * args.weight_scales.step_stride;
+    }
     if (COPIED_SCALES && INPUT_E8M0) token_bits[0] = *(const u32*)(tokens + rows[0]);
     if constexpr (COPIED_SCALES) return;
     if constexpr (FUSION == READY)
       UNROLL for (int i = 0; i < PER_LANE; ++i) token_bits[i] = *decltype(tokens)((const u8*)tokens + u64(rows[i]) * u32(args.token_scales.row_stride * sizeof(*tokens)));
     advance(args);
   }
-  DEVICE void advance(const Args& args) {
-    tokens += u64(TOKEN_WARPS) * args.token_scales.step_stride, weights += u64(TOKEN_WARPS) * args.weight_scales.step_stride;
+  DEVICE void advance(const Args& args) { tokens += u64(TOKEN_WARPS) * args.token_scales.step_stride; }
+  // With many rows, the panels' scales follow the tokens'.
+  DEVICE void store_panels(Shared& memory, int own, u32 slot) {
+    if (own / 4 == turn) memory.scales[slot][0][TOKENS + own % 4] = Scales<WEIGHT_E8M0>::decode(weight_bits);
+    turn = (turn + 1) % TURNS;
   }
   // Where tokens' scales lie together in aligned fours, floats come by one bulk copy, and each lane decodes four bytes.
   DEVICE void copy(const Args& args, Shared& memory, int own, u32 slot) {
@@ -152,7 +164,7 @@ struct StepScales {
       memory.full[slot].expect(bytes);
       copy_bytes<1>(memory.scales[slot][0], tokens + rows[0], bytes, memory.full[slot]);
     }
-    memory.scales[slot][0][TOKENS + own % PANELS] = Scales<WEIGHT_E8M0>::decode(weight_bits);
+    store_panels(memory, own, slot);
     advance(args);
   }
   DEVICE void store(Shared& memory, int own, u32 slot, float fused) {
@@ -166,11 +178,11 @@ struct StepScales {
       UNROLL for (int i = 0; i < PER_LANE; ++i)
         if (32 * i + 32 <= TOKENS || 32 * i + own < TOKENS) memory.scales[slot][set][32 * i + place] = values[i] * factor;
     }
-    if constexpr (MANY_ROWS) memory.scales[slot][0][TOKENS + own % PANELS] = weight;
+    if constexpr (MANY_ROWS) store_panels(memory, own, slot);
   }
 #else
   DEVICE StepScales(const Args&, const Source&, int) {}
-  DEVICE void load(const Args&) {}
+  DEVICE void load(const Args&, int, int) {}
   DEVICE void store(Shared&, int, u32, float) {}
 #endif
 };
@@ -211,15 +223,15 @@ DEVICE int load_steps(const Args& args, Shared& memory, Source s, Steps steps, i
   if (k >= steps.count) return k - steps.count;
   s.find_rows(args);
   // By the warp whose step is needed last.
-  bool copying = k == min(steps.count, TOKEN_WARPS) - 1;
+  bool copying = (GROUPED || !MANY_ROWS) && k == min(steps.count, TOKEN_WARPS) - 1;
   if (copying) fill_record(args, s);
   StepScales scales(args, s, steps.first + k);
   NO_UNROLL for (; k < steps.count; k += TOKEN_WARPS, ring.advance(TOKEN_WARPS), copying = false) {
-    scales.load(args);
+    scales.load(args, s.own, steps.count - k);
     float fused = 0;
     if constexpr (FUSION != READY) fused = quantize_tokens(args, memory, s, steps.first + k, ring);
     else memory.empty[ring.slot].wait(ring.parity ^ 1);
-    if constexpr (TOKEN_BOXES) copy_tokens(args, memory, s, steps.first + k, ring.slot);
+    if (TOKEN_BOXES && !TOKENS_WITH_WEIGHTS && elect()) copy_tokens(args, memory, s.tile, steps.first + k, ring.slot);
     if constexpr (GATHERS) gather_tokens(args, memory, s, steps.first + k, ring.slot);
     if (GATHERS || copying) memory.full[ring.slot].expect_chunks();
 #if COPIED_SCALES

@@ -10,15 +10,15 @@ DEVICE const u8* panel_at(const Args& args, const Tile& tile, int panel, int ste
 }
 DEVICE int live_panels(const Args& args, const Tile& tile) { return min(panels_of(args) - tile.panel, PANELS); }
 
-// `first` is the step of the tile's first panel.
-DEVICE void load_panels(const Args& args, Shared& memory, const Tile& tile, int live, const u8* first, int step, u32 slot) {
+// `first` is the step of the tile's first panel, and the panels lie `apart` bytes from one another.
+DEVICE void load_panels(const Args& args, Shared& memory, const Tile& tile, int live, const u8* first, u64 apart, int step, u32 slot) {
   Barrier& full = memory.full[slot];
   full.arrive_expecting(live * PANEL_BYTES);
   UNROLL for (int i = 0; i < ceil_div(PANELS, MULTICAST); ++i) {
     const int p = i * MULTICAST + (MULTICAST > 1 ? cluster_rank() : 0);
     if (p > 0 && p >= live) break;
     if constexpr (PLAIN) copy_box<MULTICAST>(memory.weights[slot][p], args.weight_map, step * (PANEL_BYTES / 64), (tile.panel + p) * 64, tile.group, full);
-    else copy_bytes<MULTICAST, READ_ONCE>(memory.weights[slot][p], first + u64(p * ceil_div(args.k, 128)) * PANEL_BYTES, PANEL_BYTES, full);
+    else copy_bytes<MULTICAST, READ_ONCE>(memory.weights[slot][p], first + p * apart, PANEL_BYTES, full);
   }
 }
 
@@ -34,11 +34,12 @@ DEVICE void load_factors(const Args& args, const Tile& tile, int live, Record& r
 // its writes go to the same lines there.
 DEVICE void prefetch_panels(const Args& args, const Tile& tile, Steps steps) {
   const int live = live_panels(args, tile), ahead = min(steps.count, PREFETCHED);
-  if (elect())
-    NO_UNROLL for (int p = 0; p < live; ++p) {
-      if constexpr (!PLAIN) prefetch_bytes<true>(panel_at(args, tile, p, steps.first), ahead * PANEL_BYTES);
-      else NO_UNROLL for (int k = 0; k < ahead; ++k) prefetch_box(args.weight_map, (steps.first + k) * (PANEL_BYTES / 64), (tile.panel + p) * 64, tile.group);
-    }
+  NO_UNROLL for (int p = 0; p < live; ++p) {
+    const u8* from = panel_at(args, tile, p, steps.first);
+    if (!PLAIN && elect()) prefetch_bytes<true>(from, ahead * PANEL_BYTES);
+    NO_UNROLL for (int k = 0; PLAIN && k < ahead; ++k)
+      if (elect()) prefetch_box(args.weight_map, (steps.first + k) * (PANEL_BYTES / 64), (tile.panel + p) * 64, tile.group);
+  }
 }
 DEVICE void prefetch_scales(const Args& args, const Tile& tile, Steps steps) {
   const int live = live_panels(args, tile);
@@ -78,6 +79,8 @@ DEVICE void load_weights(const Args& args) {
   if (!claims && tiles.count > takers) takers = ceil_div(tiles.count, ceil_div(tiles.count, takers));
   if (index >= takers) index = tiles.count;
 
+  // Worked out in one thread's branch, it would keep the whole loop out of the uniform registers.
+  const u64 apart = u64(ceil_div(args.k, 128)) * PANEL_BYTES;
   Shared& memory = held_shared();
   Ring<STAGES> ring;
   Ring<RECORDS> record;
@@ -87,7 +90,7 @@ DEVICE void load_weights(const Args& args) {
     if (!GROUPED || tile.rows > 0) {
       Record& filling = memory.records[record.slot];
       announce(record, tile);
-      if (index < takers && (!GROUPED || args.settled)) prefetch_scales(args, tile, steps);
+      if (index < takers && (GROUPED ? args.settled : LEAN)) prefetch_scales(args, tile, steps);
       if (index < takers && !GROUPED) {
         prefetch_panels(args, tile, steps);
         await_inputs();
@@ -101,7 +104,8 @@ DEVICE void load_weights(const Args& args) {
         if (LATE_START && k + LEAD + 1 >= steps.count && index + takers >= tiles.count) let_next_kernel_start();
         if (!elect()) continue;
         if (FOLDED && k == 0) load_factors(args, tile, live, filling, memory.full[ring.slot]);
-        load_panels(args, memory, tile, live, panels, steps.first + k, ring.slot);
+        if constexpr (TOKENS_WITH_WEIGHTS) copy_tokens(args, memory, tile, steps.first + k, ring.slot);
+        load_panels(args, memory, tile, live, panels, apart, steps.first + k, ring.slot);
       }
     }
     index = takers + __shfl_sync(WARP, next, 0);

@@ -7,7 +7,6 @@ constexpr int BLOCK_PANELS = COLUMNS / 64;
 
 // ---- Epilogues
 DEVICE void add_bias(const Args& args, const Part& me, int block, Sums& sums) {
-  if (!args.bias.data) return;
   float own[COLUMNS / 32];
   UNROLL for (int i = 0; i < COLUMNS / 32; ++i) {
     const int row = weight_row(args, me.tile.panel + block * BLOCK_PANELS + i / 2, i % 2 * 32 + lane(me.thread));
@@ -29,40 +28,24 @@ DEVICE void store_directly(const Args& args, const Record& record, const Part& m
 
 #if BUFFERS
 // A warp stages 16 tokens by 128 bytes at a time, swizzled: neither side has bank conflicts.
-DEVICE u8* warp_piece(const Part& me, int buffer) { return shared.staging[me.group][buffer] + me.thread % 128 / 32 * 2048; }
+DEVICE u8* warp_piece(const Part& me) { return shared.staging[me.group][0] + me.thread % 128 / 32 * 2048; }
 DEVICE int warp_token(const Part& me) { return me.group * 64 + me.thread % 128 / 32 * 16; }
 
-DEVICE void stage_panel(const Part& me, u8* piece, const float* sums) {
+// `at` is `own_chunk` of the piece.
+DEVICE u32 own_chunk(u32 thread, const u8* piece) { return address(piece) + swizzled(thread % 16, lane(thread) / 16); }
+DEVICE void stage_panel(u32 at, const float* sums) {
   UNROLL for (int i = 0; i < 4; ++i, sums += 8)
-    store_matrices<false>(piece + swizzled(me.thread % 16, 2 * i + lane(me.thread) / 16), to_halves(OUT, sums[0], sums[1]),
-                          to_halves(OUT, sums[2], sums[3]), to_halves(OUT, sums[4], sums[5]), to_halves(OUT, sums[6], sums[7]));
-}
-
-// Dense results leave by TMA, which clips ragged edges.
-DEVICE void store_boxes(const Args& args, const Part& me, int block, const Sums& sums) {
-  constexpr int BATCH = least(BUFFERS, BLOCK_PANELS);
-  static_assert(BLOCK_PANELS % BATCH == 0 && PANELS % BUFFERS == 0);
-  UNROLL for (int first = 0; first < BLOCK_PANELS; first += BATCH) {
-    const int panel = block * BLOCK_PANELS + first;
-    if (elect()) await_stores_read<BUFFERS / BATCH - 1>();
-    __syncwarp();
-    UNROLL for (int i = 0; i < BATCH; ++i) stage_panel(me, warp_piece(me, (panel + i) % BUFFERS), sums + 32 * (first + i));
-    fence_async_reads();
-    __syncwarp();
-    if (!elect()) continue;
-    UNROLL for (int i = 0; i < BATCH; ++i)
-      store_box(args.out_map, (me.tile.panel + panel + i) * 64, me.tile.first_row + warp_token(me), me.tile.group, warp_piece(me, (panel + i) % BUFFERS));
-    commit_stores();
-  }
+    store_matrices<false>(at ^ 32 * i, to_halves(OUT, sums[0], sums[1]), to_halves(OUT, sums[2], sums[3]), to_halves(OUT, sums[4], sums[5]),
+                          to_halves(OUT, sums[6], sums[7]));
 }
 
 // Grouped results leave row by row: a tile ends anywhere, and its rows may be scattered. Eight lanes take each row.
 DEVICE void store_rows(const Args& args, const Record& record, const Part& me, int block, const Sums& sums) {
   const int row = lane(me.thread) / 8 * 4, token = warp_token(me) + row, n = (me.tile.panel + block * BLOCK_PANELS) * 64 + me.thread % 8 * 8;
-  u8* piece = warp_piece(me, 0);
+  u8* piece = warp_piece(me);
   UNROLL for (int p = 0; p < BLOCK_PANELS; ++p) {
     __syncwarp();
-    stage_panel(me, piece, sums + 32 * p);
+    stage_panel(own_chunk(me.thread, piece), sums + 32 * p);
     __syncwarp();
     uint4 chunks[4];
     u16* to[4];
@@ -92,10 +75,10 @@ DEVICE void store_gated(const Args& args, const Part& me, const Sums (&sums)[BLO
       words[i][lower] = select_bytes(own, __shfl_xor_sync(WARP, own, 1), me.thread % 2 ? 0x3276 : 0x5410);
     }
   }
-  u8* piece = warp_piece(me, 0);
+  u8* piece = warp_piece(me);
   __syncwarp();
   UNROLL for (int i = 0; i < 8; i += 2)
-    store_matrices<false>(piece + swizzled(me.thread % 16, i + lane(me.thread) / 16), words[i][0], words[i][1], words[i + 1][0], words[i + 1][1]);
+    store_matrices<false>(own_chunk(me.thread, piece) ^ 16 * i, words[i][0], words[i][1], words[i + 1][0], words[i + 1][1]);
   __syncwarp();
   UNROLL for (int i = 0; i < 4; ++i) {
     const int row = lane(me.thread) / 8 * 4 + i, token = warp_token(me) + row;
@@ -106,50 +89,96 @@ DEVICE void store_gated(const Args& args, const Part& me, const Sums (&sums)[BLO
 #endif
 
 // Finishes a block of a tile, and after the last lets go of its record. The blocks of a gated tile leave together.
-DEVICE void finish(const Args& args, const Consumer& c, u32 place, int block, Sums (&sums)[BLOCKS]) {
-  const Record& record = c.memory.records[place];
-  const Part me = {record.tile, 0, c.group, fresh_thread()};
-  add_bias(args, me, block, sums[block]);
-#if !BUFFERS
-  store_directly(args, record, me, block, sums[block]);
-#else
-  if constexpr (OUT_BOXES) store_boxes(args, me, block, sums[block]);
-  else if constexpr (!GATED) store_rows(args, record, me, block, sums[block]);
-  else if (block == BLOCKS - 1) store_gated(args, me, sums);
-#endif
-  if (block == BLOCKS - 1) arrive_as_warp(c.memory.retired[place]);
-}
+struct Finisher {
+  Outlet outlet;
+  // The thread's first chunk in a piece. Between MMAs there is no time to work it out, or to look at the record.
+  u32 chunk = OUT_BOXES ? held(threadIdx.x % 128 / 32 * 2048 + swizzled(threadIdx.x % 16, lane() / 16)) : 0;
 
-// ---- The main loop. In a `First` step, `meanwhile(block)` runs beside a block's MMAs, and can still read its old sums.
-template <bool First = false, class Meanwhile = int> DEVICE void multiply_step(Consumer& c, Sums (&sums)[BLOCKS], Meanwhile meanwhile = {}) {
-  const u32 slot = c.ring.slot;
-  c.await_stage();
-  const float* scales = c.memory.scales[slot][0];
-  const float rows[2] = {scales[c.group * 64 + upper_row()], scales[c.group * 64 + upper_row() + 8]};
-  const float4 panels = *(const float4*)(scales + TOKENS);
+  DEVICE void operator()(const Args& args, u32 place, int block, Sums (&sums)[BLOCKS]) {
+    const Record& record = outlet.memory.records[place];
+    const auto part = [&] { return Part{record.tile, 0, outlet.group, fresh_thread()}; };
+#if OUT_BOXES
+    if (args.bias.data) add_bias(args, part(), block, sums[block]);
+    UNROLL for (int p = 0; p < BLOCK_PANELS; p += PARCEL)
+      outlet.send(args, record.tile, block * BLOCK_PANELS + p, [&](int i, u8* piece) { stage_panel(address(piece) + chunk, sums[block] + 32 * (p + i)); });
+#else
+    const Part me = part();
+    if (args.bias.data) add_bias(args, me, block, sums[block]);
+#if !BUFFERS
+    store_directly(args, record, me, block, sums[block]);
+#else
+    if constexpr (!GATED) store_rows(args, record, me, block, sums[block]);
+    else if (block == BLOCKS - 1) store_gated(args, me, sums);
+#endif
+#endif
+    if (block == BLOCKS - 1) arrive_as_warp(outlet.memory.retired[place]);
+  }
+};
+
+// ---- The main loop
+struct Step {
+  u32 slot;
+  float rows[2];  // the scales of the thread's two tokens,
+  float4 panels;  // and of the weights
+
+  Step() = default;
+  DEVICE Step(const Consumer& c) : slot(c.ring.slot) {
+    c.await_stage();
+    const float* scales = c.memory.scales[slot][0];
+    UNROLL for (int i = 0; i < 2; ++i) rows[i] = scales[c.group * 64 + upper_row() + 8 * i];
+    panels = *(const float4*)(scales + TOKENS);
+  }
+  DEVICE void start(const Consumer& c, int block, Sums& part) const {
+    mma_fence();
+    UNROLL for (int j = 0; j < 4; ++j) mma(part, c.tokens(slot, j) + c.group * 512, c.weights(slot, BLOCK_PANELS * block, j), j > 0);
+    mma_commit();
+  }
+  // Waits for a block's MMAs, behind which `Later` more have been started, and adds their part to the sums.
+  template <bool First, int Later> DEVICE void add(const Consumer& c, int block, Sums& part, Sums& sums) const {
+    // Two panels lie in one scale block, unless they are a gate's and an up's, or a tile has an odd number.
+    float factors[BLOCK_PANELS][2];
+    UNROLL for (int i = 0; i < 2 * BLOCK_PANELS; ++i)
+      factors[i / 2][i % 2] = rows[i % 2] * ((const float*)&panels)[BLOCK_PANELS * block + (GATED || PANELS % 2) * (i / 2)];
+    mma_wait<Later>();
+    pin(part);
+    if (block == BLOCKS - 1) c.release(slot);
+    UNROLL for (int i = 0; i < COLUMNS / 2; ++i) sums[i] = fmaf(part[i], factors[i / 32][i / 2 % 2], First ? 0 : sums[i]);
+    pin(sums);
+  }
+};
+
+// `meanwhile(block)` runs beside a block's MMAs. In a `First` step it can still read the block's old sums.
+template <bool First> DEVICE void multiply_step(Consumer& c, Sums (&sums)[BLOCKS], auto meanwhile) {
+  const Step step(c);
   UNROLL for (int b = 0; b < BLOCKS; ++b) {
     Sums part;
-    float factors[BLOCK_PANELS][2];  // by panel and by row
-    mma_fence();
-    UNROLL for (int j = 0; j < 4; ++j) mma(part, c.tokens(slot, j) + c.group * 512, c.weights(slot, BLOCK_PANELS * b, j), j > 0);
-    mma_commit();
-    if constexpr (First) meanwhile(b);
-    // Two panels lie in one scale block, unless they are a gate's and an up's, or a tile has an odd number.
-    UNROLL for (int i = 0; i < 2 * BLOCK_PANELS; ++i)
-      factors[i / 2][i % 2] = rows[i % 2] * ((const float*)&panels)[BLOCK_PANELS * b + (GATED || PANELS % 2) * (i / 2)];
+    step.start(c, b, part);
+    meanwhile(b);
     if (b == BLOCKS - 1) c.ring.advance();
-    mma_wait<0>();
-    pin(part);
-    if (b == BLOCKS - 1) c.release(slot);
-    UNROLL for (int i = 0; i < COLUMNS / 2; ++i) sums[b][i] = fmaf(part[i], factors[i / 32][i / 2 % 2], First ? 0 : sums[b][i]);
-    pin(sums[b]);
+    step.add<First, 0>(c, b, part, sums[b]);
   }
+}
+
+// A small tile has registers for two parts, so a step's MMAs start before those of the step before are added up.
+template <int Run> DEVICE void multiply_ahead(Consumer& c, Sums& sums) {
+  Step steps[2];
+  Sums parts[2];
+  UNROLL for (int i = 0; i < Run; ++i) {
+    steps[i % 2] = Step(c);
+    steps[i % 2].start(c, 0, parts[i % 2]);
+    c.ring.advance();
+    if (i > 0) steps[1 - i % 2].add<false, 1>(c, 0, parts[1 - i % 2], sums);
+  }
+  steps[1 - Run % 2].add<false, 0>(c, 0, parts[1 - Run % 2], sums);
 }
 
 // In runs of straight code, where the wait for a stage goes among the additions of the step before.
 constexpr int LONGEST_RUN = GROUPED ? 2 : 8;
 template <int Run = LONGEST_RUN> DEVICE void multiply_steps(Consumer& c, Sums (&sums)[BLOCKS], int left) {
-  const auto run = [&] { UNROLL for (int i = 0; i < Run; ++i) multiply_step(c, sums); };
+  const auto run = [&] {
+    if constexpr (PANELS <= 2) multiply_ahead<Run>(c, sums[0]);
+    else UNROLL for (int i = 0; i < Run; ++i) multiply_step<false>(c, sums, [](int) {});
+  };
   if constexpr (Run == LONGEST_RUN) NO_UNROLL for (; left >= Run; left -= Run) run();
   else if (left & Run) run();
   if constexpr (Run > 1) multiply_steps<Run / 2>(c, sums, left);
@@ -157,31 +186,37 @@ template <int Run = LONGEST_RUN> DEVICE void multiply_steps(Consumer& c, Sums (&
 
 // A large tile's sums are stored while the next tile's first MMAs run. The other epilogues need too many registers.
 constexpr bool OVERLAPS = BUFFERS && !GATED && PANELS > 2;
+// With a sender, the first of two blocks leaves sooner still, beside its own tile's last MMAs. So its buffers are free
+// again when the second block needs them.
+constexpr bool SPREADS = SENDERS && BLOCKS == 2;
 
 DEVICE void consume(const Args& args, int group) {
   Consumer c = {held_shared(), {}, group, steps_of(args).count};
-  Sums sums[BLOCKS];
+  Finisher finish = {{c.memory, group}};
+  Sums sums[BLOCKS] = {};
   int unfinished = -1;  // the record of the tile that `sums` holds
-  const auto finish_block = [&](int block) {
-    if (unfinished >= 0) finish(args, c, unfinished, block, sums);
+  const bool spreads = SPREADS && c.steps > 1;
+  const auto finish_block = [&](int block, bool sent) {
+    if (unfinished >= 0 && (block > 0 || !sent)) finish(args, unfinished, block, sums);
     if (block == BLOCKS - 1) unfinished = -1;
   };
   for (Ring<RECORDS> place;; place.advance()) {
     c.memory.announced[place.slot].wait(place.parity);
     const int rows = uniform(c.memory.records[place.slot].tile.rows);
     if (64 * group < rows) {
-      if constexpr (OVERLAPS) multiply_step<true>(c, sums, finish_block);
+      if constexpr (OVERLAPS) multiply_step<true>(c, sums, [&](int block) { finish_block(block, SPREADS); });
       else UNROLL for (int i = 0; i < BLOCKS * COLUMNS / 2; ++i) sums[i % BLOCKS][i / BLOCKS] = 0;
-      multiply_steps(c, sums, c.steps - OVERLAPS);
+      multiply_steps(c, sums, c.steps - OVERLAPS - spreads);
+      if (spreads) multiply_step<false>(c, sums, [&](int block) { if (block > 0) finish(args, place.slot, 0, sums); });
       unfinished = place.slot;
-      if constexpr (OVERLAPS) continue;
+      if (OVERLAPS && spreads == SPREADS) continue;
     }
-    UNROLL for (int b = 0; b < BLOCKS; ++b) finish_block(b);
+    UNROLL for (int b = 0; b < BLOCKS; ++b) finish_block(b, spreads);
     if (rows == NO_MORE) break;
     if (64 * group < rows) continue;
     c.await_stage();
     c.skip_tile();
     arrive_as_warp(c.memory.retired[place.slot]);
   }
-  if (OUT_BOXES && elect()) await_stores_read<0>();
+  finish.outlet.close();
 }

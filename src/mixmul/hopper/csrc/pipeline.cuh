@@ -5,10 +5,10 @@
 //
 //   weights warp ── announces tiles ──> records ──────────────> consumer warpgroups ──> epilogue
 //        └── panels ───────────────┐                         ┌──> (main loop)
-//   3 token warps ── rows, scales ─┴──> ring of STAGES stages ┘
+//     token warps ── rows, scales ─┴──> ring of STAGES stages ┘
 constexpr bool FOUR_BITS = WEIGHT == E2M1 || WEIGHT == INT4;
 constexpr bool FOLDED = WEIGHT == E2M1 && !PLAIN;  // Scales relative to a row's factor go into the widened values.
-constexpr int CLUSTER = SPLIT * MULTICAST, CONSUMERS = 128 * WARPGROUPS, TOKEN_WARPS = 4 * LOADERS - 1;
+constexpr int CLUSTER = SPLIT * MULTICAST, CONSUMERS = 128 * WARPGROUPS, TOKEN_WARPS = 4 * LOADERS - 1 - SENDERS;
 constexpr int ROWS = 64 * PANELS, STEP_BYTES = 128 * bytes_of(INPUT);
 // Step scales: one set of TOKENS floats for each distinct weight scale in a tile.
 constexpr int SCALE_SETS = !STEP_SCALES ? 0 : !SQUARES || MANY_ROWS ? 1 : PANELS * (1 + STRADDLING);
@@ -16,6 +16,10 @@ constexpr int SCALE_SLOTS = MANY_ROWS ? TOKENS + 4 : ceil_div(TOKENS, 16) * 16;
 // The MMA's columns, and those that a block finishes: with split K, only its share of the tokens.
 constexpr int COLUMNS = MANY_ROWS ? ROWS / BLOCKS : TOKENS, SHARE = ceil_div(COLUMNS / 8, SPLIT) * 8;
 constexpr int PIECE_TOKENS = least(ceil_div(SHARE, 16) * 16, 64);
+// Sums that stay in the tensor core leave room for a large tile's result in 16 bits, so it can leave piece by piece.
+constexpr bool TRICKLES = SENDERS && !PROMOTE && PANEL_BYTES == 8192;
+// Pieces of a dense result that leave together, and how many such parcels the staging buffers hold.
+constexpr int PARCEL = TRICKLES ? 1 : least(BUFFERS, MANY_ROWS ? PANELS / BLOCKS : BUFFERS), PARCELS = BUFFERS ? BUFFERS / PARCEL : 0;
 
 static_assert((TOKENS == 8 || TOKENS % 16 == 0) && (SHARE == 8 || SHARE % 16 == 0) && COLUMNS % SHARE == 0);
 static_assert(SPLIT == 1 || (MULTICAST == 1 && !MANY_ROWS));
@@ -81,6 +85,9 @@ struct Shared {
   Record records[RECORDS];
   float fused_scales[8];
   Barrier full[STAGES], empty[STAGES], announced[RECORDS], retired[RECORDS], partials_full, partials_empty;
+#if SENDERS
+  Barrier staged[WARPGROUPS][PARCELS], drained[WARPGROUPS][PARCELS];
+#endif
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
 
@@ -100,11 +107,19 @@ template <int Size> struct Ring {
 // A token warp skips the others' steps. It could mistake an older phase for its own if that were more than a lap.
 static_assert(STAGES >= TOKEN_WARPS);
 
+// Barriers are set up one at a time, even by the lanes of a warp, and then with a fence for each. So warps share them out.
+template <int N> DEVICE void init_all(Barrier (&barriers)[N], u32 arrivals) {
+  if (elect()) UNROLL for (int i = 0; i < N; ++i) barriers[i].init(arrivals);
+}
 DEVICE void init_barriers() {
-  const int i = threadIdx.x, warps = CONSUMERS / 32;
-  if (i < STAGES) shared.full[i].init(2), shared.empty[i].init(warps * MULTICAST);
-  if (i < RECORDS) shared.announced[i].init(1), shared.retired[i].init(warps + TOKEN_WARPS);
-  if (i == 0) shared.partials_full.init(1), shared.partials_empty.init(warps * SPLIT);
+  const int warp = uniform(threadIdx.x / 32), warps = CONSUMERS / 32;
+  if (warp == 0) init_all(shared.full, 2);
+  if (warp == 1) init_all(shared.empty, warps * MULTICAST);
+  if (warp == 2) init_all(shared.announced, 1), init_all(shared.retired, warps + TOKEN_WARPS + SENDERS);
+  if (SPLIT > 1 && warp == 3 && elect()) shared.partials_full.init(1), shared.partials_empty.init(warps * SPLIT);
+#if SENDERS
+  if (warp / WARPGROUPS == 2) init_all(shared.staged[warp % WARPGROUPS], 4), init_all(shared.drained[warp % WARPGROUPS], 1);
+#endif
   if constexpr (CLUSTER > 1) publish_barriers();
   __syncthreads();
   if constexpr (CLUSTER > 1) cluster_sync();
@@ -114,7 +129,7 @@ DEVICE void init_barriers() {
 // into L2, which keeps the memory busy while this one ends. Any sooner, it would only take the memory from this one;
 // any later, two of its blocks would land on each processor that is done.
 constexpr bool LATE_START = LEAN && !GROUPED;
-constexpr int LEAD = 9;
+constexpr int LEAD = 4;
 DEVICE void await_inputs() {
   if constexpr (LATE_START) await_previous_kernel_only();
   else await_previous_kernel();
@@ -124,6 +139,8 @@ DEVICE void arrive_as_warp(Barrier& barrier) {
   __syncwarp();
   if (elect()) barrier.arrive();
 }
+
+DEVICE void sync_staging(int group) { sync_threads(2 + group, 128); }
 
 // This block's share of K: whole steps, so never part of a scale block.
 struct Steps { int first, count; };

@@ -2,9 +2,10 @@
 #include "routing.cuh"
 #include "pipeline.cuh"
 #include "tiles.cuh"
-#include "load_weights.cuh"
 #include "load_tokens.cuh"
+#include "load_weights.cuh"
 #include "result.cuh"
+#include "boxes.cuh"
 #if MANY_ROWS
 #include "many_rows.cuh"
 #else
@@ -17,7 +18,7 @@ DEVICE void consume(const Args& args, int group) {
   Consumer consumer = {held_shared(), {}, group, steps_of(args).count};
   __builtin_assume(consumer.steps > 0);
   u32 tiles = 0;
-  Outbox outbox;
+  Outbox outbox = {{consumer.memory, group}};
   for (Ring<RECORDS> place;; place.advance(), ++tiles) {
     shared.announced[place.slot].wait(place.parity);
     const Record& record = shared.records[place.slot];
@@ -38,7 +39,7 @@ DEVICE void consume(const Args& args, int group) {
     arrive_as_warp(shared.retired[place.slot]);
   }
   outbox.send_rest(args);
-  if (OUT_BOXES && threadIdx.x % 128 == 0) await_stores_read<0>();
+  outbox.outlet.close();
 }
 #endif
 
@@ -54,7 +55,8 @@ KERNEL(const __grid_constant__ Args args) {
     if constexpr (LOADER_REGISTERS) registers_down<LOADER_REGISTERS>();
     const int warp = uniform((threadIdx.x - CONSUMERS) / 32);
     if (warp == TOKEN_WARPS) load_weights(args);
-    else load_tokens(args, warp);
+    else if (!SENDERS || warp < TOKEN_WARPS) load_tokens(args, warp);
+    else send_results(args, warp - TOKEN_WARPS - 1);
     if constexpr (MULTICAST > 1) cluster_sync();
   } else {
     if constexpr (LOADER_REGISTERS) registers_up<CONSUMER_REGISTERS>();
