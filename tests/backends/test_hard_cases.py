@@ -43,11 +43,12 @@ def test_no_race_over_many_waves(rig, format, op, m, n, k, groups):
     rig.verify(rig.trial(op, (format, auto(format)), m, n, k, groups), launches=rig.size(10, 1))
 
 
-@pytest.mark.parametrize("steps", [1, 3, 5])
-@pytest.mark.parametrize("format", ["fp8_row", "int8_row"])
+@pytest.mark.parametrize("steps", [1, 2, 3, 5, 27])
+@pytest.mark.parametrize("format", ["fp8_row", "int8_row", FP8, "fp8_128x128_e8m0"])
 def test_no_race_when_results_leave_during_the_next_tile(rig, format, steps):
-    """With fewer steps than a result has pieces, and with more. Half of the last tile of columns is idle."""
-    trial = rig.trial("gemm", (format, format), *rig.size((4000, 3112), (9, 40)), 128 * steps, fast=format == "fp8_row")
+    """With fewer steps than a result has pieces, and with more. The last tiles of rows and columns are half idle."""
+    m, n = rig.size((4000, 3112), (9, 40))
+    trial = rig.trial("gemm", (format, auto(format)), m, n, 128 * steps, fast=format == "fp8_row")
     rig.verify(trial, trial.configs() if rig.name == "hopper" else None, (BF16,), launches=rig.size(20, 1))
 
 

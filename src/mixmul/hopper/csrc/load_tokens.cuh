@@ -218,6 +218,9 @@ DEVICE void fill_record(const Args& args, const Source& s) {
   }
 }
 
+// A stage is freed just when the consumers are busiest. Scales that are only loaded then are decoded at a quieter time.
+constexpr bool LATE_SCALES = COPIED_SCALES && INPUT_E8M0;
+
 // Brings this warp's steps of a tile, from its step `k`. Returns how far into the next tile its turn comes.
 DEVICE int load_steps(const Args& args, Shared& memory, Source s, Steps steps, int k, Ring<STAGES>& ring) {
   if (k >= steps.count) return k - steps.count;
@@ -227,10 +230,11 @@ DEVICE int load_steps(const Args& args, Shared& memory, Source s, Steps steps, i
   if (copying) fill_record(args, s);
   StepScales scales(args, s, steps.first + k);
   NO_UNROLL for (; k < steps.count; k += TOKEN_WARPS, ring.advance(TOKEN_WARPS), copying = false) {
-    scales.load(args, s.own, steps.count - k);
+    if constexpr (!LATE_SCALES) scales.load(args, s.own, steps.count - k);
     float fused = 0;
     if constexpr (FUSION != READY) fused = quantize_tokens(args, memory, s, steps.first + k, ring);
     else memory.empty[ring.slot].wait(ring.parity ^ 1);
+    if constexpr (LATE_SCALES) scales.load(args, s.own, steps.count - k);
     if (TOKEN_BOXES && !TOKENS_WITH_WEIGHTS && elect()) copy_tokens(args, memory, s.tile, steps.first + k, ring.slot);
     if constexpr (GATHERS) gather_tokens(args, memory, s, steps.first + k, ring.slot);
     if (GATHERS || copying) memory.full[ring.slot].expect_chunks();

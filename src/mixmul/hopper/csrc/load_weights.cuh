@@ -1,6 +1,7 @@
 // The weights warp: picks this block's tiles, announces them, and streams their panels into the ring.
-// Weights that meet few tokens are read once, and should not push the tokens out of L2.
-constexpr bool READ_ONCE = TOKENS <= 32;
+
+// Weights that meet few tokens are soon done with, and should not push the tokens out of L2.
+constexpr bool READ_ONCE = TOKENS <= 32 || (!GROUPED && TOKENS * PANELS < 512);
 // Steps that are drawn into L2 before the previous kernel ends. Only a lean kernel starts early enough for many.
 constexpr int PREFETCHED = LEAN ? 6 : 1, GUESSED = 4;
 
@@ -34,6 +35,7 @@ DEVICE void load_factors(const Args& args, const Tile& tile, int live, Record& r
 // its writes go to the same lines there.
 DEVICE void prefetch_panels(const Args& args, const Tile& tile, Steps steps) {
   const int live = live_panels(args, tile), ahead = min(steps.count, PREFETCHED);
+  // A loop within one thread's branch would keep the loading loop out of the uniform registers.
   NO_UNROLL for (int p = 0; p < live; ++p) {
     const u8* from = panel_at(args, tile, p, steps.first);
     if (!PLAIN && elect()) prefetch_bytes<true>(from, ahead * PANEL_BYTES);
@@ -79,7 +81,7 @@ DEVICE void load_weights(const Args& args) {
   if (!claims && tiles.count > takers) takers = ceil_div(tiles.count, ceil_div(tiles.count, takers));
   if (index >= takers) index = tiles.count;
 
-  // Worked out in one thread's branch, it would keep the whole loop out of the uniform registers.
+  // Not in one thread's branch, for the same reason as in `prefetch_panels`.
   const u64 apart = u64(ceil_div(args.k, 128)) * PANEL_BYTES;
   Shared& memory = held_shared();
   Ring<STAGES> ring;

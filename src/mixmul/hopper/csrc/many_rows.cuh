@@ -1,7 +1,7 @@
 // Block-scaled FP8 with many tokens. A warpgroup's 64 tokens are the MMA's rows, and each block of COLUMNS weight rows
 // its columns. So a thread needs two token scales a step, where the other loops need one for every two sums.
 //
-// Each warp holds 16 whole tokens, and finishes them without waiting for any other.
+// Each warp holds 16 whole tokens. In a grouped product it finishes them without waiting for any other.
 using Sums = float[COLUMNS / 2];
 constexpr int BLOCK_PANELS = COLUMNS / 64;
 
@@ -31,8 +31,8 @@ DEVICE void store_directly(const Args& args, const Record& record, const Part& m
 DEVICE u8* warp_piece(const Part& me) { return shared.staging[me.group][0] + me.thread % 128 / 32 * 2048; }
 DEVICE int warp_token(const Part& me) { return me.group * 64 + me.thread % 128 / 32 * 16; }
 
-// `at` is `own_chunk` of the piece.
-DEVICE u32 own_chunk(u32 thread, const u8* piece) { return address(piece) + swizzled(thread % 16, lane(thread) / 16); }
+// Where in the warp's 16 rows a thread's first chunk goes.
+DEVICE u32 own_chunk(u32 thread) { return swizzled(thread % 16, lane(thread) / 16); }
 DEVICE void stage_panel(u32 at, const float* sums) {
   UNROLL for (int i = 0; i < 4; ++i, sums += 8)
     store_matrices<false>(at ^ 32 * i, to_halves(OUT, sums[0], sums[1]), to_halves(OUT, sums[2], sums[3]), to_halves(OUT, sums[4], sums[5]),
@@ -45,7 +45,7 @@ DEVICE void store_rows(const Args& args, const Record& record, const Part& me, i
   u8* piece = warp_piece(me);
   UNROLL for (int p = 0; p < BLOCK_PANELS; ++p) {
     __syncwarp();
-    stage_panel(own_chunk(me.thread, piece), sums + 32 * p);
+    stage_panel(address(piece) + own_chunk(me.thread), sums + 32 * p);
     __syncwarp();
     uint4 chunks[4];
     u16* to[4];
@@ -78,7 +78,7 @@ DEVICE void store_gated(const Args& args, const Part& me, const Sums (&sums)[BLO
   u8* piece = warp_piece(me);
   __syncwarp();
   UNROLL for (int i = 0; i < 8; i += 2)
-    store_matrices<false>(own_chunk(me.thread, piece) ^ 16 * i, words[i][0], words[i][1], words[i + 1][0], words[i + 1][1]);
+    store_matrices<false>((address(piece) + own_chunk(me.thread)) ^ 16 * i, words[i][0], words[i][1], words[i + 1][0], words[i + 1][1]);
   __syncwarp();
   UNROLL for (int i = 0; i < 4; ++i) {
     const int row = lane(me.thread) / 8 * 4 + i, token = warp_token(me) + row;
@@ -91,8 +91,10 @@ DEVICE void store_gated(const Args& args, const Part& me, const Sums (&sums)[BLO
 // Finishes a block of a tile, and after the last lets go of its record. The blocks of a gated tile leave together.
 struct Finisher {
   Outlet outlet;
-  // The thread's first chunk in a piece. Between MMAs there is no time to work it out, or to look at the record.
-  u32 chunk = OUT_BOXES ? held(threadIdx.x % 128 / 32 * 2048 + swizzled(threadIdx.x % 16, lane() / 16)) : 0;
+#if OUT_BOXES
+  // The thread's first chunk in a piece. Beside the MMAs there is no time to work it out, or to look at the record.
+  u32 chunk = held(threadIdx.x % 128 / 32 * 2048 + own_chunk(threadIdx.x));
+#endif
 
   DEVICE void operator()(const Args& args, u32 place, int block, Sums (&sums)[BLOCKS]) {
     const Record& record = outlet.memory.records[place];
@@ -147,15 +149,20 @@ struct Step {
   }
 };
 
-// `meanwhile(block)` runs beside a block's MMAs. In a `First` step it can still read the block's old sums.
-template <bool First> DEVICE void multiply_step(Consumer& c, Sums (&sums)[BLOCKS], auto meanwhile) {
-  const Step step(c);
-  UNROLL for (int b = 0; b < BLOCKS; ++b) {
-    Sums part;
-    step.start(c, b, part);
-    meanwhile(b);
-    if (b == BLOCKS - 1) c.ring.advance();
-    step.add<First, 0>(c, b, part, sums[b]);
+// `meanwhile(block)` runs beside a block's MMAs, and in a `First` step can still read the block's old sums. The next step's
+// wait and scales go beside a second block's; one wide block leaves no registers for them.
+template <int Run, bool First = false> DEVICE void multiply_run(Consumer& c, Sums (&sums)[BLOCKS], auto meanwhile) {
+  Step next;
+  UNROLL for (int i = 0; i < Run; ++i) {
+    const Step step = i > 0 && BLOCKS == 2 ? next : Step(c);
+    UNROLL for (int b = 0; b < BLOCKS; ++b) {
+      Sums part;
+      step.start(c, b, part);
+      meanwhile(b);
+      if (b == BLOCKS - 1) c.ring.advance();
+      if (b == 1 && i + 1 < Run) next = Step(c);
+      step.add<First, 0>(c, b, part, sums[b]);
+    }
   }
 }
 
@@ -172,12 +179,12 @@ template <int Run> DEVICE void multiply_ahead(Consumer& c, Sums& sums) {
   steps[1 - Run % 2].add<false, 0>(c, 0, parts[1 - Run % 2], sums);
 }
 
-// In runs of straight code, where the wait for a stage goes among the additions of the step before.
+// In runs of straight code: the assembler keeps no MMA in flight from one turn of a loop to the next.
 constexpr int LONGEST_RUN = GROUPED ? 2 : 8;
 template <int Run = LONGEST_RUN> DEVICE void multiply_steps(Consumer& c, Sums (&sums)[BLOCKS], int left) {
   const auto run = [&] {
     if constexpr (PANELS <= 2) multiply_ahead<Run>(c, sums[0]);
-    else UNROLL for (int i = 0; i < Run; ++i) multiply_step<false>(c, sums, [](int) {});
+    else multiply_run<Run>(c, sums, [](int) {});
   };
   if constexpr (Run == LONGEST_RUN) NO_UNROLL for (; left >= Run; left -= Run) run();
   else if (left & Run) run();
@@ -187,13 +194,13 @@ template <int Run = LONGEST_RUN> DEVICE void multiply_steps(Consumer& c, Sums (&
 // A large tile's sums are stored while the next tile's first MMAs run. The other epilogues need too many registers.
 constexpr bool OVERLAPS = BUFFERS && !GATED && PANELS > 2;
 // With a sender, the first of two blocks leaves sooner still, beside its own tile's last MMAs. So its buffers are free
-// again when the second block needs them.
+// again when the second block needs them. A tile of one step has no time for either.
 constexpr bool SPREADS = SENDERS && BLOCKS == 2;
 
 DEVICE void consume(const Args& args, int group) {
   Consumer c = {held_shared(), {}, group, steps_of(args).count};
   Finisher finish = {{c.memory, group}};
-  Sums sums[BLOCKS] = {};
+  Sums sums[BLOCKS];
   int unfinished = -1;  // the record of the tile that `sums` holds
   const bool spreads = SPREADS && c.steps > 1;
   const auto finish_block = [&](int block, bool sent) {
@@ -204,10 +211,10 @@ DEVICE void consume(const Args& args, int group) {
     c.memory.announced[place.slot].wait(place.parity);
     const int rows = uniform(c.memory.records[place.slot].tile.rows);
     if (64 * group < rows) {
-      if constexpr (OVERLAPS) multiply_step<true>(c, sums, [&](int block) { finish_block(block, SPREADS); });
+      if constexpr (OVERLAPS) multiply_run<1, true>(c, sums, [&](int block) { finish_block(block, SPREADS); });
       else UNROLL for (int i = 0; i < BLOCKS * COLUMNS / 2; ++i) sums[i % BLOCKS][i / BLOCKS] = 0;
       multiply_steps(c, sums, c.steps - OVERLAPS - spreads);
-      if (spreads) multiply_step<false>(c, sums, [&](int block) { if (block > 0) finish(args, place.slot, 0, sums); });
+      if (spreads) multiply_run<1>(c, sums, [&](int block) { if (block > 0) finish(args, place.slot, 0, sums); });
       unfinished = place.slot;
       if (OVERLAPS && spreads == SPREADS) continue;
     }
