@@ -19,42 +19,46 @@ class Rates(NamedTuple):
     # The start, and what adds to it if the block cannot start beside the kernel before, if its own blocks leave no room
     # for the next kernel's, if a second group of loaders has only a few steps, or if it shares a processor in a layer.
     launch: float = 3110
-    unhidden_start: float = 202
-    crowded_start: float = 460
-    short_loaders: float = 441
-    resident_start: float = 550
-    cluster_block: float = 57.7  # for each block of a cluster past the first
-    tight_start: float = 919  # for clusters of more than two blocks that nearly fill the GPU
+    unhidden_start: float = 293
+    crowded_start: float = 603
+    short_loaders: float = 126
+    resident_start: float = 520
+    cluster_block: float = 172  # for each block of a cluster past the first
+    tight_start: float = 3320  # for clusters of more than two blocks that nearly fill the GPU
     # Memory
-    dram: float = 5980
-    l2: float = 13000
-    processor_dram: float = 152
-    processor_l2: float = 125
-    dram_latency: float = 507
-    latency: float = 415  # of a load from L2: the ring must hold that much
-    reread: float = 0.689  # the share of the weights that each further narrow chunk of tokens reads from memory again
-    idle_processor: float = 0.774  # Blocks that take several narrow tiles, and leave processors idle, land unevenly.
+    dram: float = 4840
+    l2: float = 10400
+    processor_dram: float = 53.9
+    processor_l2: float = 69.8
+    dram_latency: float = 641
+    latency: float = 1690  # of a load from L2: the ring must hold that much
+    reread: float = 2.42  # what each further narrow chunk of tokens adds to the weights' time
+    wide_reread: float = 1.03  # what all further wide ones add
+    idle_processor: float = 1.2  # Blocks that take several narrow tiles, and leave processors idle, land unevenly.
+    piling: float = 0.382  # So do the next kernel's, if they have room to go two to an idle processor.
     # A step of one warpgroup that has the processor to itself: fixed, for each column, and for each panel to widen.
-    step: float = 110
-    lone_column: float = 1.13
-    lone_many_rows: float = 48.8
-    lone_widening: float = 105
+    step: float = 246
+    lone_column: float = 1.71
+    lone_many_rows: float = 41.8
+    lone_widening: float = 158
     # What each panel adds to a step when all warpgroups are busy.
-    column: float = 1.04
-    scaled_column: float = 0.477
-    many_rows_column: float = 1.06
-    shared_panel: float = 8.61
-    widening: float = 70.1
-    multicast_step: float = 43.8
+    column: float = 2.47
+    scaled_column: float = 0.235
+    many_rows_column: float = 1.89
+    ahead_column: float = 1.15  # the same, with two steps in flight
+    shared_panel: float = 7.19
+    widening: float = 40.5
+    multicast_step: float = 95.9  # in a small tile
+    large_multicast_step: float = 9.61
     # The end of a tile.
-    tile: float = 64.6
-    stored_value: float = 11.4
-    split: float = 425
-    split_value: float = 22.9
-    extra_round: float = 1.32  # that a varying number of tiles needs
+    tile: float = 65.7
+    stored_value: float = 14.5
+    split: float = 412
+    split_value: float = 23.7
+    extra_round: float = 0.659  # that a varying number of tiles needs
     # A layer that goes by token: a step of a panel to widen, and what a repeated expert costs again in down.
-    by_token_widening: float = 1.04
-    by_token_repeat: float = 0.625
+    by_token_widening: float = 1.07
+    by_token_repeat: float = 0.667
 
 
 RATES = Rates()
@@ -79,8 +83,9 @@ def _longest(*times: float) -> float:
 def _by_token(problem: Problem, family: Family, dram: float, r: Rates) -> float:
     """Each pair reads its expert, even one that another pair reads too. It saves launches, so it is given no start."""
     repeated = problem.m - problem.groups * (1 - (1 - 1 / problem.groups) ** problem.m)
-    panels = (problem.m + r.by_token_repeat * repeated) * problem.n / 64 * -(-problem.k // 128)
-    return panels * max(family.panel_bytes / dram, r.by_token_widening * family.four_bits)
+    panels = (problem.m + r.by_token_repeat * repeated) * problem.n / 64
+    steps, padded = -(-problem.k // 128), -(-problem.k // 1024) * 8  # An MMA takes eight steps.
+    return panels * max(steps * family.panel_bytes / dram, padded * r.by_token_widening * family.four_bits)
 
 
 def nanoseconds(problem: Problem, family: Family, config: Config, device: Device, r: Rates = RATES) -> float:
@@ -112,15 +117,14 @@ def nanoseconds(problem: Problem, family: Family, config: Config, device: Device
     )
     column = r.column * size + r.scaled_column * family.step_scales
     panel = (
-        width * r.many_rows_column
+        width * (r.ahead_column if c.panels <= 2 else r.many_rows_column)
         if c.many_rows
         else width * column + (r.widening * widening if widening else r.shared_panel)
     )
     token_bytes = 128 * size * (c.tokens if token_boxes(family, c) else width)
     fetching = crowding * (c.panels * family.panel_bytes + token_bytes) / r.processor_l2
-    step = _longest(chain, crowding * c.panels * panel, r.latency / (c.stages - 1), fetching) + r.multicast_step * (
-        c.multicast - 1
-    )
+    step = _longest(chain, crowding * c.panels * panel, r.latency / (c.stages - 1), fetching)
+    step += (c.multicast - 1) * (r.multicast_step if c.panels <= 2 else r.large_multicast_step)
 
     values = c.blocks * (c.width / 2 if c.many_rows else min(share(c), width) / 2)
     ending = r.tile + r.stored_value * values * (1 + family.gated)
@@ -130,8 +134,11 @@ def nanoseconds(problem: Problem, family: Family, config: Config, device: Device
     weights = problem.groups * used * problem.n / 64 * steps * family.panel_bytes
     if c.tokens <= 32 and not family.grouped:
         weights *= 1 + r.reread * (chunks - 1) + r.idle_processor * (rounds > 1) * (1 - blocks / device.processors)
+    elif not family.grouped:
+        weights *= 1 + r.wide_reread * (min(chunks, 2) - 1)
     in_flight = c.stages * c.panels * family.panel_bytes
     dram = weights * _longest(1 / dram_rate, 1 / (blocks * r.processor_dram), r.dram_latency / (blocks * in_flight))
+    dram *= 1 + r.piling * (half and cluster == 1 and c.panels == 2 and 0.5 < blocks / device.processors < 0.9)
     l2 = tiles * steps * (c.panels * family.panel_bytes + c.multicast * token_bytes) / r.l2
 
     start = r.launch + r.unhidden_start * (not half) + r.tight_start * tight + r.cluster_block * (cluster - 1)
