@@ -184,10 +184,7 @@ def test_float16_tokens_in_two_parts_compile_and_fit(target):
     assert built.spills == 0 and built.shared <= CARDS[target].shared
 
 
-SPILLING = pytest.mark.xfail(strict=True, reason="float32 results spill: see docs/cards.md")
-
-
-@pytest.mark.parametrize("dtype", [torch.bfloat16, pytest.param(torch.float32, marks=SPILLING)])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
 @pytest.mark.parametrize("k", [256, 4096])
 def test_two_stacked_tiles_share_a_processor_and_prefetch(k, dtype):
     kernel = build("sm_90", *CASES["block"], k=k, dtype=dtype)["product"]

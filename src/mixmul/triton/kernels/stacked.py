@@ -90,13 +90,26 @@ def _add_step(
 
 
 @triton.jit
+def _store_rows(rows: tl.tensor, values: tl.tensor, first: tl.tensor, n: tl.tensor) -> None:
+    """Floats leave 16 columns at a time. More would spill, and take the shared memory that the neighbour needs."""
+    WIDTH: tl.constexpr = values.shape[1]
+    if WIDTH > 16 and rows.dtype.element_ty == tl.float32:
+        left, right = values.reshape(values.shape[0], 2, WIDTH // 2).permute(0, 2, 1).split()
+        _store_rows(rows, left, first, n)
+        _store_rows(rows, right, first + WIDTH // 2, n)
+    else:
+        columns = first + tl.arange(0, WIDTH)
+        tl.store(rows[:, None] + columns[None, :], values, (columns < n)[None, :])
+
+
+@triton.jit
 def _store(sums: tl.tuple, call: Call, place: tl.tuple, T: tl.constexpr) -> None:
     starts, columns = _halves(call.out, place[2], T), place[4] + tl.arange(0, T.block_n)
     if call.finish.has_bias:
         bias = tl.load(call.finish.bias + columns, columns < call.n).to(tl.float32)[None, :]
         sums = sums[0] + bias, sums[1] + bias
     for half in tl.static_range(2):
-        tl.store(starts[half][:, None] + columns[None, :], sums[half], (columns < call.n)[None, :])
+        _store_rows(starts[half], sums[half], place[4], call.n)
 
 
 @triton.jit
@@ -108,7 +121,9 @@ def one_tile(call: Call, zero: tl.tensor, STAGES: tl.constexpr, R: tl.constexpr,
     for step in range(steps):
         scales, ahead = ahead, _scales(operands, step + 1, step + 1 < steps)
         sums = _add_step(sums, operands, scales, step, call.k, R, T)
-    _store(sums, call, place, T)
+    # The place is worked out again, from an index that the compiler cannot recognise, so the loop need not keep it.
+    index = tl.inline_asm_elementwise("", "=r,0", [tl.program_id(0)], tl.int32, False, 1)
+    _store(sums, call, _place(index, call, T), T)
 
 
 @triton.jit
