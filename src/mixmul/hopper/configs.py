@@ -112,6 +112,7 @@ def _dense_tiles(family: Family) -> Tiles:
         yield _tile(128, 2, 1, buffers=3, many_rows=True, width=192)
         yield _tile(128, 2, 1, multicast=2, many_rows=True)
         yield _tile(64, 1, 1, SHARED_HALF, many_rows=True, width=64)
+        yield _tile(64, 1, 1, multicast=2, many_rows=True, width=64)
     if not family.promote and not family.four_bits:
         for buffers in 1, 4:
             yield _tile(256, 2, 1, buffers=buffers)

@@ -19,46 +19,49 @@ class Rates(NamedTuple):
     # The start, and what adds to it if the block cannot start beside the kernel before, if its own blocks leave no room
     # for the next kernel's, if a second group of loaders has only a few steps, or if it shares a processor in a layer.
     launch: float = 3110
-    unhidden_start: float = 293
-    crowded_start: float = 603
-    short_loaders: float = 126
-    resident_start: float = 520
-    cluster_block: float = 172  # for each block of a cluster past the first
-    tight_start: float = 3320  # for clusters of more than two blocks that nearly fill the GPU
+    unhidden_start: float = 310
+    crowded_start: float = 650
+    short_loaders: float = 110
+    resident_start: float = 1020
+    cluster_block: float = 196  # for each block of a cluster past the first
+    tight_start: float = 4100  # for clusters of more than two blocks that nearly fill the GPU
     # Memory
-    dram: float = 4840
-    l2: float = 10400
-    processor_dram: float = 53.9
-    processor_l2: float = 69.8
-    dram_latency: float = 641
-    latency: float = 1690  # of a load from L2: the ring must hold that much
-    reread: float = 2.42  # what each further narrow chunk of tokens adds to the weights' time
-    wide_reread: float = 1.03  # what all further wide ones add
-    idle_processor: float = 1.2  # Blocks that take several narrow tiles, and leave processors idle, land unevenly.
-    piling: float = 0.382  # So do the next kernel's, if they have room to go two to an idle processor.
+    dram: float = 4650
+    l2: float = 8610
+    processor_dram: float = 49.2
+    processor_l2: float = 66.3
+    dram_latency: float = 642
+    latency: float = 2100  # of a load from L2: the ring must hold that much
+    reread: float = 2.77  # what each further narrow chunk of tokens adds to the weights' time
+    wide_reread: float = 1.3  # what all further wide ones add
+    idle_processor: float = 1.34  # Blocks that take several narrow tiles, and leave processors idle, land unevenly.
+    piling: float = 0.484  # So do the next kernel's, if they have room to go two to an idle processor.
     # A step of one warpgroup that has the processor to itself: fixed, for each column, and for each panel to widen.
-    step: float = 246
-    lone_column: float = 1.71
-    lone_many_rows: float = 41.8
-    lone_widening: float = 158
+    step: float = 292
+    lone_column: float = 2.01
+    lone_many_rows: float = 37.2
+    lone_widening: float = 180
     # What each panel adds to a step when all warpgroups are busy.
-    column: float = 2.47
-    scaled_column: float = 0.235
-    many_rows_column: float = 1.89
-    ahead_column: float = 1.15  # the same, with two steps in flight
-    shared_panel: float = 7.19
-    widening: float = 40.5
-    multicast_step: float = 95.9  # in a small tile
-    large_multicast_step: float = 9.61
+    column: float = 2.83
+    scaled_column: float = 0.199
+    many_rows_column: float = 2.25
+    ahead_column: float = 1.43  # the same, with two steps in flight
+    shared_panel: float = 7.63
+    widening: float = 35.4
+    # What multicast adds to a step of one panel, of two, and of more; and to the start of the first.
+    lone_multicast_step: float = 20
+    multicast_step: float = 120
+    large_multicast_step: float = 8.18
+    lone_multicast_start: float = 500
     # The end of a tile.
-    tile: float = 65.7
-    stored_value: float = 14.5
-    split: float = 412
-    split_value: float = 23.7
-    extra_round: float = 0.659  # that a varying number of tiles needs
+    tile: float = 74.5
+    stored_value: float = 18.2
+    split: float = 553
+    split_value: float = 26.2
+    extra_round: float = 0.65  # that a varying number of tiles needs
     # A layer that goes by token: a step of a panel to widen, and what a repeated expert costs again in down.
-    by_token_widening: float = 1.07
-    by_token_repeat: float = 0.667
+    by_token_widening: float = 1.14
+    by_token_repeat: float = 0.885
 
 
 RATES = Rates()
@@ -82,10 +85,11 @@ def _longest(*times: float) -> float:
 
 def _by_token(problem: Problem, family: Family, dram: float, r: Rates) -> float:
     """Each pair reads its expert, even one that another pair reads too. It saves launches, so it is given no start."""
+    if family.four_bits:  # Widening bounds it, and takes eight steps at a time.
+        return problem.m * problem.n / 64 * -(-problem.k // 1024) * 8 * r.by_token_widening
     repeated = problem.m - problem.groups * (1 - (1 - 1 / problem.groups) ** problem.m)
-    panels = (problem.m + r.by_token_repeat * repeated) * problem.n / 64
-    steps, padded = -(-problem.k // 128), -(-problem.k // 1024) * 8  # An MMA takes eight steps.
-    return panels * max(steps * family.panel_bytes / dram, padded * r.by_token_widening * family.four_bits)
+    panels = (problem.m + r.by_token_repeat * repeated) * problem.n / 64 * -(-problem.k // 128)
+    return panels * family.panel_bytes / dram
 
 
 def nanoseconds(problem: Problem, family: Family, config: Config, device: Device, r: Rates = RATES) -> float:
@@ -124,7 +128,7 @@ def nanoseconds(problem: Problem, family: Family, config: Config, device: Device
     token_bytes = 128 * size * (c.tokens if token_boxes(family, c) else width)
     fetching = crowding * (c.panels * family.panel_bytes + token_bytes) / r.processor_l2
     step = _longest(chain, crowding * c.panels * panel, r.latency / (c.stages - 1), fetching)
-    step += (c.multicast - 1) * (r.multicast_step if c.panels <= 2 else r.large_multicast_step)
+    step += (c.multicast - 1) * (r.lone_multicast_step, r.multicast_step, r.large_multicast_step)[min(c.panels, 3) - 1]
 
     values = c.blocks * (c.width / 2 if c.many_rows else min(share(c), width) / 2)
     ending = r.tile + r.stored_value * values * (1 + family.gated)
@@ -144,4 +148,5 @@ def nanoseconds(problem: Problem, family: Family, config: Config, device: Device
     start = r.launch + r.unhidden_start * (not half) + r.tight_start * tight + r.cluster_block * (cluster - 1)
     start += r.crowded_start * (half and blocks > device.processors) + r.resident_start * (half and family.grouped)
     start += r.short_loaders * (c.loaders > 1 and steps <= 8 * c.split)
+    start += r.lone_multicast_start * (c.multicast > c.panels)
     return start + _longest(work, l2, dram + ending)

@@ -45,8 +45,8 @@ class Config(NamedTuple):
 
     @property
     def lean(self) -> bool:
-        """Whether it needs only half of a processor's registers."""
-        return self.columns * self.blocks <= (64, 32, 8)[self.warpgroups - 1]
+        """Whether it takes only half of a processor's registers. A pair that shares weights keeps two to itself."""
+        return self.columns * self.blocks <= (64, 32, 8)[self.warpgroups - 1] and self.multicast == 1
 
 
 class Family(NamedTuple):

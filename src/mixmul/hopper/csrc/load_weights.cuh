@@ -15,6 +15,11 @@ DEVICE int live_panels(const Args& args, const Tile& tile) { return min(panels_o
 DEVICE void load_panels(const Args& args, Shared& memory, const Tile& tile, int live, const u8* first, u64 apart, int step, u32 slot) {
   Barrier& full = memory.full[slot];
   full.arrive_expecting(live * PANEL_BYTES);
+  // The blocks of a cluster bring the panels in turn, or each its share of a lone one.
+  if constexpr (PANELS < MULTICAST && !PLAIN) {
+    const u32 bytes = PANEL_BYTES / MULTICAST, own = cluster_rank() * bytes;
+    return copy_bytes<MULTICAST, READ_ONCE>(memory.weights[slot][0] + own, first + own, bytes, full);
+  }
   UNROLL for (int i = 0; i < ceil_div(PANELS, MULTICAST); ++i) {
     const int p = i * MULTICAST + (MULTICAST > 1 ? cluster_rank() : 0);
     if (p > 0 && p >= live) break;

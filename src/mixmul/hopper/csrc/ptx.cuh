@@ -114,6 +114,9 @@ template <int Copies, bool ReadOnce = false> DEVICE void copy_bytes(void* to, co
   if constexpr (Copies == 1 && ReadOnce)
     asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;"
                  :: "r"(address(to)), "l"(from), "r"(bytes), "r"(address(&done)), "l"(evict_first()) : "memory");
+  else if constexpr (ReadOnce)
+    asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster.L2::cache_hint [%0], [%1], %2, [%3], %4, %5;"
+                 :: "r"(address(to)), "l"(from), "r"(bytes), "r"(address(&done)), "h"(u16((1 << Copies) - 1)), "l"(evict_first()) : "memory");
   else if constexpr (Copies == 1)
     asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
                  :: "r"(address(to)), "l"(from), "r"(bytes), "r"(address(&done)) : "memory");
