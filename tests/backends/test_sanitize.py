@@ -27,6 +27,7 @@ def test_no_row_scale_is_read_past_the_end(rig, m):
     [
         ("gemm", 3, 72, 2080, 1),
         ("gemm", 257, 201, 160, 1),
+        ("gemm", 260, 200, 1184, 1),
         ("bmm", 17, 72, 160, 3),
         ("grouped_gemm", 131, 136, 160, 5),
         ("gate_up", 3, 192, 160, 5),
