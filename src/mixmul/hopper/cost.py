@@ -52,7 +52,7 @@ class Rates(NamedTuple):
     lone_multicast_step: float = 20
     multicast_step: float = 120
     large_multicast_step: float = 8.18
-    lone_multicast_start: float = 500
+    lone_multicast_start: float = 2000
     # The end of a tile.
     tile: float = 74.5
     stored_value: float = 18.2
