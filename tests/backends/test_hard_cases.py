@@ -131,7 +131,7 @@ def test_tokens_past_65535(rig):
 def test_zero_blocks(rig, format, input_format):
     rows = rig.tensor([[0.0] * 256, [0.0] * 128 + [1.0] * 128, [1.0] * 256], BF16)
     # The first 128 rows are a zero block of 128 × 128 as well.
-    unit = 7 if mixmul.FORMATS[format].bf16 else 1  # bfloat16 does not hold a seventh
+    unit = 7 if mixmul.FORMATS[format].half else 1  # 16 bits do not hold a seventh
     w = mixmul.quantize(unit * torch.cat([rows[:1].expand(127, -1), rows]), format)
     for q in (w, mixmul.quantize(rows, input_format or format)):
         assert (q.scale < 255).all() if q.spec.e8m0 else ((q.scale > 0) & q.scale.isfinite()).all()

@@ -15,6 +15,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, FineGrainedFP8Config, Mxfp4Config
 
 import mixmul.hf
+from mixmul.formats import qtensor
 
 from . import tiny
 
@@ -85,6 +86,17 @@ def agrees(folder, reference, experts, linears, rounding=0.0):
 def test_block_fp8(kind, sizes, tmp_path):
     pair = ("fp8_128x128", "fp8_1x128")
     agrees(tmp_path, write_block_fp8(tmp_path, kind, **sizes), pair, pair)
+
+
+@pytest.mark.parametrize("where", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(
+    ("kind", "sizes"), [("qwen3_moe", dict(moe_intermediate_size=160)), ("granitemoe", dict(intermediate_size=96))]
+)
+def test_experts_read_in_parts_are_the_same(kind, sizes, where, tmp_path, monkeypatch):
+    write_block_fp8(tmp_path, kind, **sizes)
+    whole = mixmul.hf.load(tmp_path)
+    monkeypatch.setattr(qtensor, "MOST_PACKED", 60_000)  # one or two of the three experts
+    tiny.same_bits(mixmul.hf.load(tmp_path, device_map=where), whole)
 
 
 def test_kimi_k2_needs_no_remote_code(tmp_path):
@@ -172,7 +184,7 @@ def test_interleaved_experts_stored_as_gate_and_up_with_biases(tmp_path):
     agrees(tmp_path, finish(tmp_path, values, stored, quantization), ("int8_row", None), None)
 
 
-def write_compressed(folder, groups, kind="qwen3_moe"):
+def write_compressed(folder, groups, kind="qwen3_moe", dtype=torch.bfloat16):
     """compressed-tensors quantises, packs and describes the matrices, then decodes them for the reference."""
     ct = pytest.importorskip("compressed_tensors")
     from compressed_tensors.quantization import apply_quantization_config
@@ -185,7 +197,7 @@ def write_compressed(folder, groups, kind="qwen3_moe"):
         node = tree
         for name in parents:
             node = node._modules.setdefault(name, torch.nn.Module())
-        node.add_module(leaf, torch.nn.Linear(*floats[key].shape[::-1], bias=False, dtype=torch.bfloat16))
+        node.add_module(leaf, torch.nn.Linear(*floats[key].shape[::-1], bias=False, dtype=dtype))
         node._modules[leaf].weight.data.copy_(floats.pop(key))
     apply_quantization_config(tree, ct.QuantizationConfig(config_groups=groups))
     for module in (m for m in tree.modules() if hasattr(m, "weight_scale")):
@@ -234,12 +246,17 @@ def test_compressed_tensors(groups, experts, linears, tmp_path):
     agrees(tmp_path, reference, experts, experts if linears is ... else linears, BFLOAT16)
 
 
-def test_kimis_packed_int4(tmp_path):
-    reference = write_compressed(tmp_path, {"int4": group(INT4, targets=[r"re:.*\.experts\..*"])}, "deepseek_v3")
+@pytest.mark.parametrize(
+    ("dtype", "format"),
+    [(torch.bfloat16, "int4_1x32_bf16"), (torch.float16, "int4_1x32_f16"), (torch.float32, "int4_1x32")],
+)
+def test_kimis_packed_int4(dtype, format, tmp_path):
+    groups = {"int4": group(INT4, targets=[r"re:.*\.experts\..*"])}
+    reference = write_compressed(tmp_path, groups, "deepseek_v3", dtype)
     stored = tiny.read(tmp_path)
     assert stored[f"{EXPERT}.up_proj.weight_packed"].dtype == torch.int32
-    assert stored[f"{EXPERT}.up_proj.weight_scale"].dtype == torch.bfloat16
-    agrees(tmp_path, reference, ("int4_1x32_bf16", None), None, BFLOAT16)
+    assert stored[f"{EXPERT}.up_proj.weight_scale"].dtype == dtype
+    agrees(tmp_path, reference, (format, None), None, BFLOAT16)
     experts = [m for m in mixmul.hf.load(tmp_path).modules() if isinstance(m, mixmul.Experts)]
     in_file = sum(t.nbytes for key, t in stored.items() if ".experts." in key and not key.endswith("_shape"))
     assert sum(m.gate_up.nbytes + m.down.nbytes for m in experts) == in_file

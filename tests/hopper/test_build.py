@@ -50,7 +50,7 @@ class TestRegisters:
     def test_a_config_of_every_other_kind(self):
         draw = random.Random(0)
         jobs = [draw.choice(every_config(draw.choice(["gemm", "gate_up", "down"]), pair)) for pair in SERVED]
-        plain = [*MAIN, ("int4_1x32", None), ("int4_1x32_bf16", None)]
+        plain = [*MAIN, ("int4_1x32", None), ("int4_1x32_bf16", None), ("int4_1x32_f16", None)]
         jobs += [draw.choice(every_config("gemm", pair, plain=True)) for pair in plain]
         jobs += [every_config("gemm", ("fp8_row", "fp8_row"), fast=True)[0], every_config("gate_up", MAIN[0], n=704)[0]]
         assert_builds_well(jobs[::2], torch.float16)
@@ -60,7 +60,7 @@ class TestRegisters:
         rope = quantize.kernel(
             "fp8_1x128_e8m0", torch.bfloat16, False, quantize.Rotation("WHOLE_PAIRS", "F32", 512, 64)
         )
-        kernels = [rope, *(quantize.kernel(format, torch.bfloat16) for format in FORMATS if not FORMATS[format].bf16)]
+        kernels = [rope, *(quantize.kernel(format, torch.bfloat16) for format in FORMATS if not FORMATS[format].half)]
         assert [kernel.built().spills for kernel in kernels] == [0] * len(kernels)
 
 

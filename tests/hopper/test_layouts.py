@@ -7,7 +7,7 @@ from mixmul import QTensor
 from mixmul.hopper import layouts
 
 CASES = [("fp8_128x128", 8), ("fp8_row", 8), ("int8_row", 8), ("mxfp4", 8), ("mxfp4", 16)]
-CASES += [("int4_1x32", 16), ("int4_1x32_bf16", 16)]
+CASES += [("int4_1x32", 16), ("int4_1x32_bf16", 16), ("int4_1x32_f16", 16)]
 
 
 def random_weight(shape, format, spread=12):

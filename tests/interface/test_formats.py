@@ -37,9 +37,9 @@ def by_numpy(x, spec):
     for i, j in np.ndindex(scales.shape):
         block = np.s_[i * rows : (i + 1) * rows, j * columns : (j + 1) * columns]
         scale = max(np.abs(x[block]).max() / np.float32(spec.largest), np.float32(2.0**-126))
-        if spec.bf16:
-            near = scale.astype(ml_dtypes.bfloat16)
-            scale = np.float32(near if near >= scale else np.nextafter(near, ml_dtypes.bfloat16(np.inf)))
+        if half := {torch.bfloat16: ml_dtypes.bfloat16, torch.float16: np.float16}.get(spec.half):
+            near = scale.astype(half)
+            scale = np.float32(near if near >= scale else np.nextafter(near, half(np.inf)))
         scales[i, j] = scale = np.float32(2.0 ** np.ceil(np.log2(np.float64(scale)))) if spec.e8m0 else scale
         scaled = x[block] * (np.float32(1) / scale) if spec.element == "e4m3" else x[block] / scale
         scaled = scaled.clip(-spec.largest, spec.largest)
@@ -53,7 +53,7 @@ def by_numpy(x, spec):
 @pytest.mark.parametrize("name", FORMATS)
 def test_quantize_makes_the_bytes_that_ml_dtypes_makes(name):
     x = random(131, 288)
-    x[1], x[2, :128], x[3], x[4] = 0, 0, x[3] * 1e-38, x[4] * 1e30
+    x[1], x[2, :128], x[3], x[4] = 0, 0, x[3] * 1e-38, x[4] * (2e3 if name == "int4_1x32_f16" else 1e30)
     data, scale, values = by_numpy(x.numpy(), FORMATS[name])
     q = mixmul.quantize(x, name)
     np.testing.assert_array_equal(q.data.view(torch.uint8), data)
@@ -169,6 +169,14 @@ def test_indexing_takes_experts_or_rows():
         mixmul.quantize(random(6, 64), "fp8_128x128")[1:3]
 
 
+def with_peak(make):
+    """The result, and the most bytes of tensors that were held on the way to it."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
+        made = make()
+    events = sorted(profile.profiler.kineto_results.events(), key=lambda event: event.start_ns())
+    return made, max(accumulate(event.nbytes() for event in events if event.name() == "[memory]"))
+
+
 def saved_and_loaded(q):
     torch.save(q, file := io.BytesIO())
     return torch.load(io.BytesIO(file.getvalue()), weights_only=True)
@@ -188,12 +196,23 @@ def saved_and_loaded(q):
 def test_a_stack_is_laid_out_in_parts_with_less_scratch_than_its_size(name, layout, monkeypatch):
     monkeypatch.setattr(qtensor, "LEAST_PACKED", 1)
     w = mixmul.quantize(random(17, 256, 256), name)
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
-        q = w.in_layout(layout)
-    events = sorted(profile.profiler.kineto_results.events(), key=lambda event: event.start_ns())
-    peak = max(accumulate(event.nbytes() for event in events if event.name() == "[memory]"))
+    q, peak = with_peak(lambda: w.in_layout(layout))
     assert q.nbytes <= peak < q.nbytes + w.nbytes
     assert same_bytes(q, QTensor.wrap(*LAYOUTS[layout].pack(w), name, w.shape, layout))
+
+
+@pytest.mark.parametrize("layout", ["hopper16", "triton_rows_run2", "triton_16x16_run8"])
+def test_the_padding_of_gpt_oss_120b_adds_up_to_less_than_a_layer(layout):
+    gate_up, down = (QTensor.empty((rows, 2880), "mxfp4") for rows in (5760, 2880))
+    held = gate_up.in_layout(f"{layout}_interleaved").nbytes + down.in_layout(layout).nbytes
+    assert 36 * held <= 37 * (gate_up.nbytes + down.nbytes)
+
+
+def test_a_large_stack_is_read_in_small_parts(monkeypatch):
+    monkeypatch.setattr(qtensor, "MOST_PACKED", 20_000)
+    w, parts = mixmul.quantize(random(101, 64, 128), "fp8_row"), []
+    q = qtensor.stacked(lambda some: parts.append(w[some]) or parts[-1], w.shape, w.format, "plain")
+    assert same_bytes(q, w) and [len(part.data) for part in parts] == [2] * 50 + [1]
 
 
 @pytest.mark.parametrize("name", ["fp8_128x128", "mxfp4"])
@@ -212,10 +231,19 @@ def test_a_layout_travels_in_the_type(name, layout, duplicate):
     assert twin.data.data_ptr() != q.data.data_ptr()
 
 
-def test_bfloat16_scales_are_taken_from_any_type_that_holds_them_exactly():
-    q = mixmul.quantize(random(8, 64), "int4_1x32_bf16")
+def test_a_block_that_no_float16_scale_reaches_is_nan():
+    x = torch.tensor([[7 * 65504.0], [7 * 65505.0], [1e30], [7 * 2.0**-24]]).expand(-1, 32)
+    values = mixmul.quantize(x, "int4_1x32_f16").dequantize()
+    assert values[1:3].isnan().all() and values[::3].equal(x[::3])
+    with pytest.raises(ValueError, match="float16 holds exactly"):
+        QTensor(BYTES[None, :16], torch.tensor([[2.0**16]]).to(torch.float8_e8m0fnu), "int4_1x32_f16")
+
+
+@pytest.mark.parametrize("name", ["int4_1x32_bf16", "int4_1x32_f16"])
+def test_16_bit_scales_are_taken_from_any_type_that_holds_them_exactly(name):
+    q = mixmul.quantize(random(8, 64), name)
     assert same_bytes(QTensor(q.data, q.scale.double(), q.format), q)
-    with pytest.raises(ValueError, match="bfloat16 holds exactly"):
+    with pytest.raises(ValueError, match="float16 holds exactly"):
         QTensor(q.data, q.scale.float() * 1.001, q.format)
 
     linear = mixmul.Linear(QTensor.empty(q.shape, q.format, "cpu"))

@@ -1,5 +1,7 @@
 """The portable layouts, on the CPU."""
 
+from pathlib import Path
+
 import pytest
 import torch
 
@@ -39,6 +41,23 @@ def test_unpacking_restores_the_weight(format, layout):
         torch.testing.assert_close(plain.dequantize(), w.dequantize(), rtol=0, atol=0, equal_nan=True)
         if "fnuz" not in layout:
             assert torch.equal(plain.data.view(torch.uint8), w.data.view(torch.uint8))
+
+
+@pytest.mark.parametrize("layout", ["triton_rows", "triton_16x16_halves"])
+def test_every_tile_lies_within_its_matrix(layout):
+    steps = layouts.STEPS[layout]
+    for n in range(2, 600, 2):
+        w, rows = steps.empty((n, 384), "mxfp4", "meta"), steps.rows(n)
+        last_panel = 3 * rows - rows // steps.panels
+        ends = [last_panel + (n // steps.panels - 1) // block_n * block_n + block_n for block_n in (16, 32, 64, 128)]
+        assert max(ends) == len(w.data) == len(w.scale)
+
+
+def test_weights_that_the_first_version_saved_still_open():
+    for plain, saved in torch.load(Path(__file__).parent / "data" / "first_layouts.pt", weights_only=True):
+        today = plain.in_layout(saved.layout)
+        assert saved.data.view(torch.uint8).equal(today.data.view(torch.uint8)) and saved.scale.equal(today.scale)
+        assert saved.dequantize().equal(plain.dequantize())
 
 
 def test_large_weights_are_packed_in_pieces(monkeypatch):

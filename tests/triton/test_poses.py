@@ -24,6 +24,7 @@ OTHERS = [
     ("mxfp4", "mxfp4"),
     ("mxfp4", "fp8_1x128"),
     ("int4_1x32", None),
+    ("int4_1x32_f16", None),
 ]
 
 

@@ -21,8 +21,10 @@ def encode(x: Tensor, spec: Format) -> tuple[Tensor, Tensor]:
     if spec.e8m0:
         stored = encode_e8m0(scale)
         scale = decode_e8m0(stored)
-    elif spec.bf16:  # rounded up, so that no element passes the largest
-        stored = ((scale.view(torch.int32) + 0xFFFF) & -0x10000).view(torch.float32).bfloat16()
+    elif spec.half:  # rounded up, so that no element passes the largest
+        near = scale.to(spec.half)
+        stored = (near.view(torch.int16) + (near < scale)).view(spec.half)
+        stored = stored.masked_fill(~stored.isfinite(), torch.nan)
         scale = stored.float()
     scaled = blocks * scale.reciprocal() if spec.element == "e4m3" else blocks / scale
     # Clamped before the cast, which in some versions of torch turns an overflow into NaN.

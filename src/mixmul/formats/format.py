@@ -21,7 +21,7 @@ class Format:
     block_rows: int | None
     block_k: int | None
     e8m0: bool = False
-    bf16: bool = False  # Scales are float32 unless one of these is set.
+    half: torch.dtype | None = None  # a 16-bit type. Scales are float32 unless this or `e8m0` is set.
 
     @property
     def bits(self) -> int:
@@ -38,7 +38,7 @@ class Format:
 
     @property
     def scale_dtype(self) -> torch.dtype:
-        return torch.uint8 if self.e8m0 else torch.bfloat16 if self.bf16 else torch.float32
+        return torch.uint8 if self.e8m0 else self.half or torch.float32
 
     def data_shape(self, shape: Sequence[int]) -> tuple[int, ...]:
         """The shape of the plain data of a tensor [..., N, K]."""
@@ -73,7 +73,8 @@ FORMATS: dict[str, Format] = {
         Format("mxfp8", "e4m3", 1, 32, e8m0=True),
         Format("mxfp4", "e2m1", 1, 32, e8m0=True),
         Format("int4_1x32", "int4", 1, 32),
-        Format("int4_1x32_bf16", "int4", 1, 32, bf16=True),
+        Format("int4_1x32_bf16", "int4", 1, 32, half=torch.bfloat16),
+        Format("int4_1x32_f16", "int4", 1, 32, half=torch.float16),
     )
 }
 
@@ -88,6 +89,7 @@ PAIRS: dict[str, tuple[str | None, ...]] = {
     "mxfp4": ("fp8_1x128_e8m0", "fp8_1x128", "fp8_row", "mxfp8", "mxfp4", None),
     "int4_1x32": (None,),
     "int4_1x32_bf16": (None,),
+    "int4_1x32_f16": (None,),
 }
 
 

@@ -31,3 +31,7 @@ class Layout(ABC):
     @abstractmethod
     def unpack(self, w: QTensor) -> tuple[torch.Tensor, torch.Tensor]:
         """The plain data and scale tensors of a weight that is in this layout."""
+
+    def migrated(self, stored: torch.Tensor, shape: torch.Size) -> torch.Tensor:
+        """The data or scales of a weight of this shape that any release pickled, as they are laid out today."""
+        return stored

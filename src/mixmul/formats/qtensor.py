@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -11,11 +11,12 @@ from torch import Tensor
 
 from mixmul.formats import codec, stored
 from mixmul.formats.format import FORMATS, Format, format_named
-from mixmul.formats.layout import LAYOUTS, PLAIN, Layout
+from mixmul.formats.layout import LAYOUTS, PLAIN
 
 # Elements that are converted at a time. Float temporaries stay in a CPU's cache, and small beside a GPU's memory.
 CPU_PIECE, GPU_PIECE = 1 << 19, 1 << 25
-LEAST_PACKED = 1 << 20  # bytes that are worth the launches of laying them out
+# Bytes that are laid out at a time: enough to be worth the launches, and few enough for a card that is nearly full.
+LEAST_PACKED, MOST_PACKED = 1 << 20, 1 << 24
 
 
 class QTensor:
@@ -80,7 +81,10 @@ class QTensor:
             return self
         if layout == PLAIN:
             return self.plain()
-        return QTensor.wrap(*_packed(self.plain(), LAYOUTS[layout]), self.format, self.shape, layout)
+        w = self.plain()
+        if w.ndim == 2 or 0 in w.shape:
+            return QTensor.wrap(*LAYOUTS[layout].pack(w), w.format, w.shape, layout)
+        return stacked(w.__getitem__, w.shape, w.format, layout)
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
         """The values, computed in float32 (in float64 if that is asked for) and rounded to `dtype`."""
@@ -121,8 +125,11 @@ class QTensor:
         return data, self.data.dtype, self.scale, self.format, tuple(self.shape), self.layout
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
-        data, dtype, self.scale, self.format, shape, self.layout = state
-        self.data, self.shape = data.view(dtype), torch.Size(shape)
+        data, dtype, scale, self.format, shape, self.layout = state
+        self.shape = torch.Size(shape)
+        if self.layout != PLAIN:
+            data, scale = (LAYOUTS[self.layout].migrated(part, self.shape) for part in (data, scale))
+        self.data, self.scale = data.view(dtype), scale
 
     def __repr__(self) -> str:
         layout = "" if self.layout == PLAIN else f", layout={self.layout!r}"
@@ -146,17 +153,30 @@ class Preshuffled(QTensor):
 torch.serialization.add_safe_globals([QTensor, Preshuffled])
 
 
-def _packed(w: QTensor, layout: Layout) -> tuple[Tensor, Tensor]:
-    """A layout's temporaries are up to five times what it is given, so it is given an eighth of a stack at a time."""
-    count = w.shape[0]
-    step = max(count // 8, LEAST_PACKED * count // max(w.nbytes, 1), 1)
-    if w.ndim == 2 or step >= count:
-        return layout.pack(w)
-    data, scale = (part.new_empty(count, *part.shape[1:]) for part in layout.pack(w[:1]))
-    for first in range(0, count, step):
-        some = slice(first, first + step)
-        data[some], scale[some] = layout.pack(w[some])
-    return data, scale
+def stacked(read: Callable[[slice], QTensor], shape: Sequence[int], format: str, layout: str) -> QTensor:
+    """A stack of weights in a layout. `read` gives a part of its first axis, plain.
+
+    A layout's temporaries are up to five times what it is given, so a part is at most an eighth of the stack.
+    """
+
+    def packed(first: int) -> tuple[Tensor, Tensor]:
+        part = read(slice(first, min(first + step, count)))
+        return (part.data, part.scale) if layout == PLAIN else LAYOUTS[layout].pack(part)
+
+    count, nbytes = shape[0], max(QTensor.empty(shape, format, "meta").nbytes, 1)
+    step = max(min(max(nbytes // 8, LEAST_PACKED), MOST_PACKED) * count // nbytes, 1)
+    data, scale = packed(0)
+    if step < count:
+        data, scale = _lengthened(data, count), _lengthened(scale, count)
+    for first in range(step, count, step):
+        data[first : first + step], scale[first : first + step] = packed(first)
+    return QTensor.wrap(data, scale, format, shape, layout)
+
+
+def _lengthened(start: Tensor, count: int) -> Tensor:
+    whole = start.new_empty(count, *start.shape[1:])
+    whole[: len(start)] = start
+    return whole
 
 
 def quantize(x: Tensor, format: str) -> QTensor:

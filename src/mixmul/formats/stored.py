@@ -35,20 +35,20 @@ def read_scale(scale: Tensor, spec: Format, shape: torch.Size, device: torch.dev
 def _typed(scale: Tensor, spec: Format) -> Tensor:
     if scale.dtype == torch.float8_e8m0fnu or (spec.e8m0 and scale.dtype == torch.uint8):
         byte = scale.view(torch.uint8)
-        return byte if spec.e8m0 else codec.decode_e8m0(byte).to(spec.scale_dtype)
+        return byte if spec.e8m0 else _typed(codec.decode_e8m0(byte), spec)
     if not scale.is_floating_point() or scale.dtype == torch.float4_e2m1fn_x2:
         needed = "uint8, float8_e8m0fnu or floats that are powers of two" if spec.e8m0 else "a float type"
         raise TypeError(f"scale has dtype {scale.dtype}; {spec.name} needs {needed}")
     if spec.scale_dtype in (torch.float32, scale.dtype):
         return scale.to(spec.scale_dtype)
     wide = scale if scale.dtype == torch.float64 else scale.float()
-    narrow = codec.encode_e8m0(scale.float()) if spec.e8m0 else wide.bfloat16()
+    narrow = codec.encode_e8m0(scale.float()) if spec.e8m0 else wide.to(spec.scale_dtype)
     wrong = ((codec.decode_e8m0(narrow) if spec.e8m0 else narrow) != wide) & ~wide.isnan()
     if torch.compiler.is_compiling() or scale.is_meta or (scale.is_cuda and torch.cuda.is_current_stream_capturing()):
         # The host cannot look at the values, so a wrong one becomes NaN.
         return narrow.masked_fill(wrong, 255 if spec.e8m0 else torch.nan)
     if wrong.any():
-        needed = "powers of two from 2^-127 to 2^127" if spec.e8m0 else "values that bfloat16 holds exactly"
+        needed = "powers of two from 2^-127 to 2^127" if spec.e8m0 else f"values that {spec.half} holds exactly"
         raise ValueError(f"scale holds {wide[wrong][0].item()}; {spec.name} needs {needed}")
     return narrow
 

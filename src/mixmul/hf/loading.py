@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from itertools import product
 from typing import Any
 
 import torch
@@ -10,12 +11,13 @@ from transformers import GenerationConfig, PreTrainedModel
 from transformers.utils import GENERATION_CONFIG_NAME, cached_file
 
 from mixmul.formats import FORMATS, QTensor
+from mixmul.formats.qtensor import stacked
 from mixmul.hf import arithmetic, modules, source
 from mixmul.hf.checkpoint import Checkpoint
 from mixmul.hf.places import Parts, sort_tensors
 from mixmul.hf.saving import MixmulConfig, publish
 from mixmul.hf.schemes import Schemes
-from mixmul.ops import laid_out
+from mixmul.ops.dispatch import layout_on
 from mixmul.plan.backend import Pairing
 
 _HUB_OPTIONS = "revision", "token", "cache_dir", "local_files_only", "subfolder", "force_download", "proxies"
@@ -81,9 +83,10 @@ def _in_input_type(module: torch.nn.Module, inputs: tuple[torch.Tensor, ...], ou
 
 
 def _nbytes(module: Any, parts: Parts) -> int:
+    """The room that `device_map` must find for a module. On a GPU, K is padded to whole steps."""
     format = next(iter(parts.values())).scheme.format
     shapes = [module.weight.shape] if ("weight", None) in parts else arithmetic.experts_shapes(module)
-    return sum(QTensor.empty(shape, format, "meta").nbytes for shape in shapes)
+    return sum(QTensor.empty((*rows, k + -k % 128), format, "meta").nbytes for *rows, k in shapes)
 
 
 def _check_floats(model: PreTrainedModel, skeleton: PreTrainedModel, found: dict[str, Any]) -> None:
@@ -118,7 +121,7 @@ def _install(model: PreTrainedModel, skeleton: PreTrainedModel, path: str, parts
 
 
 def _read_experts(parts: Parts, down_shape: torch.Size, interleaved: bool, device: torch.device) -> list[QTensor]:
-    """gate_up and down, filled on the device one stored tensor at a time."""
+    """gate_up and down, brought to the device and laid out a few experts at a time, so that neither is held twice."""
     format, input_format, _ = next(iter(parts.values())).scheme
     count, hidden, size = down_shape
     shapes = {"gate": (size, hidden), "up": (size, hidden), "gate_up": (2 * size, hidden), "down": (hidden, size)}
@@ -139,21 +142,32 @@ def _read_experts(parts: Parts, down_shape: torch.Size, interleaved: bool, devic
         index = int(part == "up")
         return rows[..., index::2, :] if interleaved else rows.chunk(2, dim=-2)[index]
 
-    def filled(n: int, k: int, wanted: tuple[str, ...]) -> QTensor:
-        whole = QTensor.empty((count, n, k), format, device)
-        if padded > size:
-            whole.data.zero_()
-        for (part, expert), stored in parts.items():
-            if part in wanted:
-                piece = stored.read((count, *shapes[part]) if expert is None else shapes[part], transposed)
-                data, scale = (whole.data, whole.scale) if expert is None else (whole.data[expert], whole.scale[expert])
-                if part in ("gate", "up"):
-                    data, scale = half(data, part), scale if format == "fp8_tensor" else half(scale, part)
-                data[..., : piece.data.shape[-2], : piece.data.shape[-1]].copy_(piece.data)
-                scale.copy_(piece.scale)
-        return whole
+    def put(piece: QTensor, part: str, w: QTensor) -> None:
+        data, scale = w.data, w.scale
+        if part in ("gate", "up"):
+            data, scale = half(data, part), scale if format == "fp8_tensor" else half(scale, part)
+        data[..., : piece.data.shape[-2], : piece.data.shape[-1]].copy_(piece.data)
+        scale.copy_(piece.scale)
 
-    # Each is laid out before the next is read, so that only one is ever held twice.
-    pairing: Pairing = "interleaved" if interleaved else "halves"
-    gate_up = laid_out(filled(2 * padded, hidden, ("gate", "up", "gate_up")), input_format, pairing)
-    return [gate_up, laid_out(filled(hidden, padded, ("down",)), input_format)]
+    def matrices(n: int, k: int, wanted: tuple[str, ...], pairing: Pairing | None) -> QTensor:
+        stacks = {
+            part: stored.read((count, *shapes[part]), transposed)
+            for (part, expert), stored in parts.items()
+            if part in wanted and expert is None
+        }
+
+        def filled(some: slice) -> QTensor:
+            w = QTensor.empty((some.stop - some.start, n, k), format, device)
+            if padded > size:
+                w.data.zero_()
+            for part, stack in stacks.items():
+                put(stack[some], part, w)
+            for expert, part in product(range(some.start, some.stop), wanted):
+                if stored := parts.get((part, expert)):
+                    put(stored.read(shapes[part], transposed), part, w[expert - some.start])
+            return w
+
+        return stacked(filled, (count, n, k), format, layout_on(device, format, input_format, pairing))
+
+    gate_up = matrices(2 * padded, hidden, ("gate", "up", "gate_up"), "interleaved" if interleaved else "halves")
+    return [gate_up, matrices(hidden, padded, ("down",), None)]

@@ -184,8 +184,7 @@ class Published:
 _COMPRESSIONS = {
     "fp8": ("float-quantized", "naive-quantized"),
     "int8_row": ("int-quantized", "pack-quantized"),
-    "int4_1x32": ("pack-quantized",) * 2,
-    "int4_1x32_bf16": ("pack-quantized",) * 2,
+    **{name: ("pack-quantized",) * 2 for name, spec in FORMATS.items() if spec.element == "int4"},
     "mxfp4": ("mxfp4-pack-quantized",) * 2,
     "mxfp8": ("mxfp8-quantized",) * 2,
 }

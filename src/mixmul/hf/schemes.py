@@ -38,6 +38,7 @@ WEIGHTS = {
     Grid("fp4 e8m0", (1, 32)): "mxfp4",
     Grid("int4", (1, 32)): "int4_1x32",
     Grid("int4 bf16", (1, 32)): "int4_1x32_bf16",
+    Grid("int4 f16", (1, 32)): "int4_1x32_f16",
 }
 INPUTS = {
     None: None,
@@ -93,8 +94,8 @@ class Schemes:
         weights, inputs = _READERS[self.method](self.config, names, data_type, scale_type)
         if weights == Grid("fp8", (128, 128)) and scale_type in ("F8_E8M0", "U8"):
             weights = Grid("fp8 e8m0", (128, 128))
-        if weights == Grid("int4", (1, 32)) and scale_type == "BF16":
-            weights = Grid("int4 bf16", (1, 32))
+        if weights == Grid("int4", (1, 32)) and scale_type in ("BF16", "F16"):
+            weights = Grid(f"int4 {scale_type.lower()}", (1, 32))
         if weights not in WEIGHTS:
             raise ValueError(f"{names[0]} has {self.method} weights of {weights}, which mixmul does not read")
         if self.input_format == "auto" and inputs not in INPUTS:

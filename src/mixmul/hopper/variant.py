@@ -4,7 +4,10 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+import torch
+
 from mixmul.formats import FORMATS, PLAIN
+from mixmul.hopper.fields import TYPE_NAMES
 from mixmul.hopper.layouts import PANELS, panel_bytes
 from mixmul.plan.problem import Problem
 
@@ -64,7 +67,7 @@ class Family(NamedTuple):
     squares: bool  # The weights have a scale for each 128×128.
     panel_bytes: int
     weight_e8m0: bool
-    weight_bf16: bool
+    weight_scale: str  # their type, unless they are e8m0
     input_e8m0: bool
 
     @property
@@ -93,7 +96,7 @@ def family_of(problem: Problem) -> Family:
         squares=w.block_rows == 128,
         panel_bytes=4096 if plain and w.bits == 4 else panel_bytes(w),
         weight_e8m0=w.e8m0,
-        weight_bf16=w.bf16,
+        weight_scale=TYPE_NAMES[w.half or torch.float32],
         input_e8m0=x is not None and x.e8m0,
     )
 
@@ -163,7 +166,7 @@ def constants(
         "FUSION": fusion,
         "OUT": out,
         "WEIGHT_E8M0": family.weight_e8m0,
-        "WEIGHT_BF16": family.weight_bf16,
+        "WEIGHT_SCALE": family.weight_scale,
         "INPUT_E8M0": family.input_e8m0,
         "PLAIN": family.plain,
         "GROUPED": family.grouped,

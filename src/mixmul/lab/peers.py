@@ -116,8 +116,7 @@ _HUMMING_WEIGHTS: dict[str | None, dict[str, Any]] = {
     "fp8_128x128": _HUMMING_BLOCKS,
     "fp8_128x128_e8m0": _HUMMING_BLOCKS,
     "mxfp4": {"quant_method": "mxfp4"},
-    "int4_1x32": {"dtype": "uint4", "group_size": 32},
-    "int4_1x32_bf16": {"dtype": "uint4", "group_size": 32},
+    **{f"int4_1x32{scales}": {"dtype": "uint4", "group_size": 32} for scales in ("", "_bf16", "_f16")},
 }
 _HUMMING_INPUTS: dict[str | None, dict[str, Any]] = {
     None: {},

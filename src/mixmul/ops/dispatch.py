@@ -113,8 +113,12 @@ def laid_out(w: QTensor, input_format: str | None, pairing: Pairing | None = Non
     """`w` in the layout that its backend names. `pairing` is given for a gate_up weight."""
     if w.data.is_meta or 0 in w.shape:
         return w.plain()
-    chosen = loading_target(w.device, w.format, input_format)
-    return chosen.call(w.in_layout, chosen.backend.layout(w.format, input_format, chosen.card, pairing))
+    return w.in_layout(layout_on(w.device, w.format, input_format, pairing))
+
+
+def layout_on(device: torch.device, weight_format: str, input_format: str | None, pairing: Pairing | None) -> str:
+    chosen = loading_target(device, weight_format, input_format)
+    return chosen.backend.layout(weight_format, input_format, chosen.card, pairing)
 
 
 @cache

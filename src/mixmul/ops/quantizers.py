@@ -62,8 +62,8 @@ def _quantize(x: Tensor, format: str) -> QTensor:
         return formats.quantize(x, format)
     if x.dtype != torch.float64:
         target = dispatch.loading_target(x.device)
-        # No kernel writes bfloat16 scales: only weights have them, and they are quantised once.
-        return target.call(formats.quantize if format_named(format).bf16 else target.backend.quantize, x, format)
+        # No kernel writes 16-bit scales: only weights have them, and they are quantised once.
+        return target.call(formats.quantize if format_named(format).half else target.backend.quantize, x, format)
     q = QTensor.empty(x.shape, format, x.device)
     for rows, scales in pieces(x.shape, q.spec, x.device):
         part = _quantize(x[rows].float(), format)

@@ -1,8 +1,11 @@
 """The weight layouts of the portable kernels.
 
-All are step-major: [..., steps of K, rows, bytes of a step], so that what a tile reads in one step is contiguous. Rows
-are padded with zeros to a multiple of 128 and K to whole steps, so the main loop has no masks. The gate and up rows
-of an MoE weight become two panels, padded apart. Scales of 32 elements are step-major too; the others stay plain.
+All are step-major: [..., steps of K × rows, bytes of a step], so that what a tile reads in one step is contiguous. Rows
+are padded with zeros to a multiple of 16 and K to whole steps. The gate and up rows of an MoE weight become two
+panels, padded apart. Scales of 32 elements are step-major too; the others stay plain.
+
+The main loop has no masks. A tile that passes its panel's last row reads the rows that follow, into columns that are
+never stored. For the last panel of the last step, a matrix ends with a tail of zeros.
 """
 
 from __future__ import annotations
@@ -14,7 +17,7 @@ from torch.nn.functional import pad
 from mixmul.formats import FORMATS, Format, Layout, QTensor
 from mixmul.plan.backend import Pairing
 
-ROWS = 128  # the widest panel of any tile
+FRAGMENT, WIDEST = 16, 128  # rows of a matrix instruction, and of any tile's panel
 _PIECE = 1 << 26  # bytes reordered at a time, so that temporaries stay small beside the weight
 
 
@@ -45,34 +48,39 @@ class Steps(Layout):
     def __init__(self, fragments: bool, run: int, fnuz: bool, pairing: Pairing | None) -> None:
         super().__init__(self.name_of(fragments, run, fnuz, pairing))
         self.fragments, self.run, self.fnuz, self.pairing = fragments, run, fnuz, pairing
+        self.panels = 2 if pairing else 1
 
     @staticmethod
     def name_of(fragments: bool, run: int, fnuz: bool, pairing: Pairing | None) -> str:
         parts = ["triton", "16x16" if fragments else "rows", run and f"run{run}", fnuz and "fnuz", pairing]
         return "_".join(part for part in parts if part)
 
+    def rows(self, n: int) -> int:
+        """Of a step of a weight with n rows."""
+        return n + -n % (self.panels * FRAGMENT)
+
     def empty(self, shape: tuple[int, ...], format: str, device: str) -> QTensor:
         """An uninitialised weight."""
         spec = FORMATS[format]
-        steps = (*shape[:-2], -(-shape[-1] // step_of(spec)), self._padded(shape[-2]))
-        scale_shape = (*steps, step_of(spec) // 32) if spec.block_k == 32 else spec.scale_shape(shape)
-        data = torch.empty((*steps, step_of(spec) * spec.bits // 8), dtype=spec.data_dtype, device=device)
+        step, rows = step_of(spec), self.rows(shape[-2])
+        lines = (*shape[:-2], -(-shape[-1] // step) * rows + self._tail(rows))
+        scale_shape = (*lines, step // 32) if spec.block_k == 32 else spec.scale_shape(shape)
+        data = torch.empty((*lines, step * spec.bits // 8), dtype=spec.data_dtype, device=device)
         return QTensor.wrap(data, data.new_empty(scale_shape, dtype=spec.scale_dtype), format, shape, self.name)
 
     def pack(self, w: QTensor) -> tuple[Tensor, Tensor]:
-        step, (n, k) = step_of(w.spec), w.shape[-2:]
-        width = step * w.spec.bits // 8
+        shape = self.empty(w.shape, w.format, "meta").data.shape
         matrices = w.data.view(torch.uint8).reshape(w.shape[:-2].numel(), *w.data.shape[-2:])
-        data = matrices.new_empty((len(matrices), -(-k // step), self._padded(n), width))
+        data = matrices.new_empty((len(matrices), *shape[-2:]))
         for some in _pieces(data):
-            part = self._to_steps(to_fnuz(matrices[some]) if self.fnuz else matrices[some], width)
+            part = self._to_steps(to_fnuz(matrices[some]) if self.fnuz else matrices[some], shape[-1])
             data[some] = self._to_fragments(self._deal(part, w.spec))
-        scale = self._to_steps(w.scale, step // 32) if w.spec.block_k == 32 else w.scale
-        return data.view(*w.shape[:-2], *data.shape[1:]).view(w.data.dtype), scale.contiguous()
+        scale = self._to_steps(w.scale, step_of(w.spec) // 32) if w.spec.block_k == 32 else w.scale
+        return data.view(shape).view(w.data.dtype), scale.contiguous()
 
     def unpack(self, w: QTensor) -> tuple[Tensor, Tensor]:
         n, width = w.spec.data_shape(w.shape)[-2:]
-        matrices = w.data.view(torch.uint8).reshape(w.shape[:-2].numel(), *w.data.shape[-3:])
+        matrices = w.data.view(torch.uint8).reshape(w.shape[:-2].numel(), *w.data.shape[-2:])
         data = matrices.new_empty((len(matrices), n, width))
         for some in _pieces(data):
             part = self._from_steps(self._deal(self._from_fragments(matrices[some]), w.spec, undo=True), n, width)
@@ -80,24 +88,34 @@ class Steps(Layout):
         scale = self._from_steps(w.scale, n, w.shape[-1] // 32) if w.spec.block_k == 32 else w.scale
         return data.view(*w.shape[:-2], n, width).view(w.data.dtype), scale.contiguous()
 
-    def _padded(self, n: int) -> int:
-        panels = 2 if self.pairing else 1
-        return panels * ROWS * -(-n // (panels * ROWS))
+    def migrated(self, stored: Tensor, shape: torch.Size) -> Tensor:
+        """Version 0.1.0 had an axis of steps, and padded every panel to 128 rows."""
+        if stored.ndim == len(shape):
+            return stored
+        panels = stored.unflatten(-2, (self.panels, -1))[..., : self.rows(shape[-2]) // self.panels, :]
+        return self._joined(panels.flatten(-3, -2))
+
+    def _tail(self, rows: int) -> int:
+        return -(rows // self.panels) % WIDEST
+
+    def _joined(self, steps: Tensor) -> Tensor:
+        """[..., steps, rows, width] as they are stored."""
+        return pad(steps.flatten(-3, -2), (0, 0, 0, self._tail(steps.shape[-2])))
 
     def _to_steps(self, plain: Tensor, width: int) -> Tensor:
-        """[..., N, columns] as [..., steps, padded N, width]."""
+        """[..., N, columns] as [..., steps × rows + tail, width]."""
         n, columns = plain.shape[-2:]
         if self.pairing == "interleaved":
             panels = plain.unflatten(-2, (n // 2, 2)).transpose(-3, -2)
         else:
-            panels = plain.unflatten(-2, (2, n // 2) if self.pairing else (1, n))
-        rows = pad(panels, (0, -columns % width, 0, -panels.shape[-2] % ROWS)).flatten(-3, -2)
-        return rows.unflatten(-1, (rows.shape[-1] // width, width)).transpose(-3, -2)
+            panels = plain.unflatten(-2, (self.panels, n // self.panels))
+        rows = pad(panels, (0, -columns % width, 0, -panels.shape[-2] % FRAGMENT)).flatten(-3, -2)
+        return self._joined(rows.unflatten(-1, (rows.shape[-1] // width, width)).transpose(-3, -2))
 
-    def _from_steps(self, steps: Tensor, n: int, columns: int) -> Tensor:
-        count = 2 if self.pairing else 1
-        rows = steps.transpose(-3, -2).flatten(-2)
-        panels = rows.unflatten(-2, (count, rows.shape[-2] // count))[..., : n // count, :columns]
+    def _from_steps(self, stored: Tensor, n: int, columns: int) -> Tensor:
+        count, height = -(-columns // stored.shape[-1]), self.rows(n)
+        rows = stored[..., : count * height, :].unflatten(-2, (count, height)).transpose(-3, -2).flatten(-2)
+        panels = rows.unflatten(-2, (self.panels, height // self.panels))[..., : n // self.panels, :columns]
         return (panels.transpose(-3, -2) if self.pairing == "interleaved" else panels).flatten(-3, -2)
 
     def _to_fragments(self, steps: Tensor) -> Tensor:

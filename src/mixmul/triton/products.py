@@ -22,6 +22,7 @@ from mixmul.triton.kernels import combine, schedule, stacked
 from mixmul.triton.kernels.operands import Weights
 from mixmul.triton.kernels.product import Finish, product
 from mixmul.triton.launch import Launcher, absent, integers, with_unit_stride
+from mixmul.triton.layouts import STEPS
 from mixmul.triton.recipe import Coding, Recipe, Tile, input_coding, one_scale, recipe_for
 from mixmul.triton.space import Config
 
@@ -194,7 +195,7 @@ def _options(launch: Launcher, config: Config) -> dict[str, int]:
 def _weights(w: QTensor, words: bool) -> Weights:
     data, scale, grouped = w.data, w.scale, len(w.shape) == 3
     if w.layout != PLAIN:
-        data, row = data.contiguous(), data.shape[-2]
+        data, row = data.contiguous(), STEPS[w.layout].rows(w.shape[-2])
     else:
         data = with_unit_stride(data)
         if words and any(offset % 4 for offset in (data.data_ptr(), *data.stride()[:-1])):
@@ -202,7 +203,7 @@ def _weights(w: QTensor, words: bool) -> Weights:
         row = data.stride(-2)
     if w.layout != PLAIN and w.spec.block_k == 32:
         scale = scale.contiguous()
-        scale_row, scale_step = 0, scale.shape[-2] * scale.shape[-1]
+        scale_row, scale_step = 0, row * scale.shape[-1]
     else:
         scale_row, scale_step = scale.stride()[-2:]
     return Weights(data, scale, data.stride(0) * grouped, row, scale.stride(0) * grouped, scale_row, scale_step)

@@ -18,7 +18,8 @@ DEVICE u32 word_of(const u8* panel, int lower, int block) {
 }
 
 DEVICE float scale_in(const void* scales, i64 i) {
-  return WEIGHT_E8M0 ? from_e8m0(((const u8*)scales)[i]) : WEIGHT_BF16 ? from_half(BF16, ((const u16*)scales)[i]) : ((const float*)scales)[i];
+  if constexpr (WEIGHT_E8M0) return from_e8m0(((const u8*)scales)[i]);
+  else return WEIGHT_SCALE == F32 ? ((const float*)scales)[i] : from_half(WEIGHT_SCALE, ((const u16*)scales)[i]);
 }
 DEVICE float scale_of(const Args& args, const Tile& tile, const u8* panel, int p, int lower, int step, int block) {
   if constexpr (!PLAIN) return scale_in(panel + 4096, threadIdx.x % 128 / 4 * 8 + 4 * lower + block);
