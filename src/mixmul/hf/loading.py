@@ -65,8 +65,9 @@ def load(
             **options,
         )
         _check_floats(model, skeleton, found)
-        # The largest go first, so that the room of those still to come is their scratch.
         devices = {path: _released(model.get_submodule(path)) for path in quantized}
+        torch.cuda.empty_cache()  # Cut from the freed blocks, weights would leave ends that nothing fits into.
+        # The largest go first, so that the room of those still to come is their scratch.
         for path in sorted(quantized, key=lambda path: -sizes[path]):
             _install(model, skeleton, path, quantized[path], devices[path])
     for module in model.modules():
