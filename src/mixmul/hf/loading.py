@@ -168,6 +168,8 @@ def _read_experts(parts: Parts, down_shape: torch.Size, interleaved: bool, devic
                     put(stored.read(shapes[part], transposed), part, w[expert - some.start])
             return w
 
+        if device.type == "cpu":  # There is no layout, and freed parts would leave holes in the heap.
+            return filled(slice(0, count))
         return stacked(filled, (count, n, k), format, layout_on(device, format, input_format, pairing))
 
     gate_up = matrices(2 * padded, hidden, ("gate", "up", "gate_up"), "interleaved" if interleaved else "halves")
