@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from load_memory import CHECKPOINTS, write
 from transformers import AutoConfig
 
 from . import tiny
@@ -26,11 +27,8 @@ print(resident("VmHWM") - before)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-def test_a_deep_model_peaks_at_the_checkpoint_and_one_layer(tmp_path, monkeypatch):
+def test_a_deep_model_peaks_at_the_checkpoint_and_one_layer(tmp_path):
     """Scratch of a few megabytes leaves holes in the heap, which add up over the layers."""
-    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "benchmarks")
-    from load_memory import CHECKPOINTS, write
-
     sizes = dict(num_hidden_layers=24, num_local_experts=32, hidden_size=1024, moe_intermediate_size=512, head_dim=512)
     config = AutoConfig.for_model("qwen3_moe", **tiny.COMMON | sizes)
     size, layer = write(tmp_path, config, CHECKPOINTS["qwen3-30b-fp8"][1])

@@ -169,14 +169,6 @@ def test_indexing_takes_experts_or_rows():
         mixmul.quantize(random(6, 64), "fp8_128x128")[1:3]
 
 
-def with_peak(make):
-    """The result, and the most bytes of tensors that were held on the way to it."""
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
-        made = make()
-    events = sorted(profile.profiler.kineto_results.events(), key=lambda event: event.start_ns())
-    return made, max(accumulate(event.nbytes() for event in events if event.name() == "[memory]"))
-
-
 def saved_and_loaded(q):
     torch.save(q, file := io.BytesIO())
     return torch.load(io.BytesIO(file.getvalue()), weights_only=True)
@@ -196,7 +188,10 @@ def saved_and_loaded(q):
 def test_a_stack_is_laid_out_in_parts_with_less_scratch_than_its_size(name, layout, monkeypatch):
     monkeypatch.setattr(qtensor, "LEAST_PACKED", 1)
     w = mixmul.quantize(random(17, 256, 256), name)
-    q, peak = with_peak(lambda: w.in_layout(layout))
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
+        q = w.in_layout(layout)
+    events = sorted(profile.profiler.kineto_results.events(), key=lambda event: event.start_ns())
+    peak = max(accumulate(event.nbytes() for event in events if event.name() == "[memory]"))
     assert q.nbytes <= peak < q.nbytes + w.nbytes
     assert same_bytes(q, QTensor.wrap(*LAYOUTS[layout].pack(w), name, w.shape, layout))
 
@@ -235,7 +230,7 @@ def test_a_block_that_no_float16_scale_reaches_is_nan():
     x = torch.tensor([[7 * 65504.0], [7 * 65505.0], [1e30], [7 * 2.0**-24]]).expand(-1, 32)
     values = mixmul.quantize(x, "int4_1x32_f16").dequantize()
     assert values[1:3].isnan().all() and values[::3].equal(x[::3])
-    with pytest.raises(ValueError, match="float16 holds exactly"):
+    with pytest.raises(ValueError, match=r"torch\.float16 holds exactly"):
         QTensor(BYTES[None, :16], torch.tensor([[2.0**16]]).to(torch.float8_e8m0fnu), "int4_1x32_f16")
 
 
@@ -243,7 +238,7 @@ def test_a_block_that_no_float16_scale_reaches_is_nan():
 def test_16_bit_scales_are_taken_from_any_type_that_holds_them_exactly(name):
     q = mixmul.quantize(random(8, 64), name)
     assert same_bytes(QTensor(q.data, q.scale.double(), q.format), q)
-    with pytest.raises(ValueError, match="float16 holds exactly"):
+    with pytest.raises(ValueError, match=f"{q.scale.dtype} holds exactly"):
         QTensor(q.data, q.scale.float() * 1.001, q.format)
 
     linear = mixmul.Linear(QTensor.empty(q.shape, q.format, "cpu"))
