@@ -5,8 +5,11 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 from load_memory import CHECKPOINTS, write
 from transformers import AutoConfig
+
+import mixmul.hf
 
 from . import tiny
 
@@ -35,3 +38,14 @@ def test_a_deep_model_peaks_at_the_checkpoint_and_one_layer(tmp_path):
     small = Path(__file__).parent / "data" / "quark" / "qwen3_moe-fp8"
     peak = int(subprocess.check_output([sys.executable, "-c", PEAK, small, tmp_path]))
     assert size / 2 < peak <= size + layer, (peak, size, layer)
+
+
+def test_experts_are_read_straight_into_place(tmp_path):
+    """The holes show only on some runs, but the scratch that makes them is always counted."""
+    config = AutoConfig.for_model("qwen3_moe", **tiny.COMMON | dict(num_local_experts=32, moe_intermediate_size=2048))
+    size, _ = write(tmp_path, config, CHECKPOINTS["qwen3-30b-fp8"][1])
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
+        mixmul.hf.load(tmp_path)
+    events = profile.profiler.kineto_results.events()
+    allocated = sum(max(event.nbytes(), 0) for event in events if event.name() == "[memory]")
+    assert size < allocated < 2.5 * size, allocated / size  # the room that transformers keeps, then the weights
