@@ -21,6 +21,18 @@ def test_no_row_scale_is_read_past_the_end(rig, m):
     assert_close(mixmul.gemm(ones, scaled, out_dtype=F32), 128 * scales.T)
 
 
+@pytest.mark.parametrize("format", ["fp8_1x128", "fp8_1x128_e8m0"])
+def test_no_block_scale_is_read_past_a_padded_column(rig, format):
+    """As DeepGEMM lays them out: columns start on multiples of four, and the last one ends the storage."""
+    m, k = 261, 384
+    scales = 2.0 ** (torch.arange(3 * m, device=rig.device).view(m, 3) % 7)
+    x = rig.ones((m, k), format, scales).clone()
+    padded = torch.empty_strided((m, 3), (1, 264), dtype=x.scale.dtype, device=rig.device).copy_(x.scale)
+    w = mixmul.preshuffle(rig.ones((200, k), format.replace("_1x", "_128x")))
+    got = mixmul.gemm(mixmul.QTensor(x.data, padded, format), w, out_dtype=F32)
+    assert_close(got, 128 * scales.sum(1, keepdim=True))
+
+
 @pytest.mark.parametrize("format", [FP8, MXFP4])
 @pytest.mark.parametrize(
     ("op", "m", "n", "k", "groups"),

@@ -13,9 +13,8 @@ from mixmul import reference
 from mixmul.formats import quantize
 from mixmul.hopper import moe
 from mixmul.hopper.route import MOST_TOKENS_BY_CTA
-from mixmul.hopper.traits import Config, DecodeConfig
+from mixmul.hopper.traits import Config
 from mixmul.testing import memory
-from mixmul.tuning.choice import forced
 from mixmul.tuning.problem import Device
 
 BF16, TOP_K, MANY = torch.bfloat16, 6, MOST_TOKENS_BY_CTA + 37
@@ -107,20 +106,6 @@ def test_both_launches_of_one_token_break_ties_as_the_router_does(hopper, score)
         want = routed(token, *router(token))
         assert want.isfinite().all() == token.isfinite().all()
         torch.testing.assert_close(mixmul.MoE(router, routed)(token), want, rtol=0, atol=0, equal_nan=True)
-
-
-@pytest.mark.parametrize("local", [only_on_gpu(160), 20])
-def test_pacing_changes_no_bit(hopper, local):
-    routed, shared, _ = modules(hopper, "fp8_128x128", local)
-    hidden, expert_map = sizes(hopper)[0], map_of(hopper, 160, local)
-    block = mixmul.MoE(mixmul.Router(randn(hopper, 160, hidden).bfloat16(), TOP_K, **GROUPED), routed, shared)
-    for tokens in 1, 1, 3:
-        x, results = torch.randn(tokens, hidden, device=hopper).bfloat16(), []
-        for paced in False, True:
-            memory.poison_free_memory(hopper)
-            with forced(gate_up=DecodeConfig(4, 2, paced)):
-                results.append(block(x, None, None, expert_map))
-        assert torch.equal(*results)
 
 
 @pytest.mark.parametrize(("tokens", "shared", "wanted"), [(3, True, False), (4, False, False), (4, True, True)])

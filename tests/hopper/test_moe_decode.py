@@ -31,9 +31,9 @@ def problems(pair, pairs, experts, hidden, inner, pairing="halves", **options):
     )
 
 
-def config_of(pair, paced=False, **options):
+def config_of(pair, **options):
     legal = backend.configs(problems(pair, 1, 1, 128, 128, **options)[0], H200)
-    (config,) = (config for config in legal if isinstance(config, DecodeConfig) and config.paced == paced)
+    (config,) = (config for config in legal if isinstance(config, DecodeConfig))
     return config
 
 
@@ -71,12 +71,6 @@ def test_down_can_start_beside_gate_up_in_the_main_models(pair, layer):
     for problem, count in zip(problems(pair, slots, 128, *sizes), (slots, 1), strict=True):
         work = moe_decode.Work.of(problem, slots)
         assert work.shared_memory(config_of(pair), work.shares(count, 132), biased=True)[0] == SHARED_HALF
-
-
-def test_only_a_table_chooses_pacing():
-    for pair in SERVED:
-        legal = backend.configs(problems(pair, 8, 128, 2048, 768)[0], H200)
-        assert [config.paced for config in legal if isinstance(config, DecodeConfig)] == [False, True]
 
 
 def test_it_is_invariant_with_8_bit_tokens_unless_they_accumulate_fast():

@@ -61,7 +61,7 @@ THROUGH = Case("gemm", BF16_ONLY, 5, 456, 2208, **NARROW)
 SPLIT = Case("gemm", FP8, 5, 456, 2208, tile_m=8, tile_n=64, split_k=2)
 # Three chunks of tokens for pairs of CTAs, so that one gets a tile of no rows.
 NO_ROWS = Case("gemm", FP8, 132, 136, 1184, tile_m=64, tile_n=64, multicast=2)
-DECODE = Case("gate_up", FP8, 6, 320, 1184, 5, top_k=3, paced=False)
+DECODE = Case("gate_up", FP8, 6, 320, 1184, 5, top_k=3, warpgroups=4)
 LAYER = Case("gate_up", FP8, 60, 320, 672, 5, top_k=3, tile_m=16)
 FUSED_SUM = Case("down", FP8, 150, 800, 160, 4, top_k=3, tile_m=64, fused_sum=True)
 
@@ -159,8 +159,8 @@ def kinds(programs):
         *(
             pytest.param(*each, marks=sweep)
             for each in [
-                (Case("gate_up", MXFP4, 3, 320, 1184, 5, top_k=3, paced=True), "decode_gate_up decode_down"),
-                (Case("gate_up", NVFP4, 6, 320, 672, 5, top_k=3, paced=False), "decode_gate_up decode_down"),
+                (Case("gate_up", MXFP4, 3, 320, 1184, 5, top_k=3, warpgroups=4), "decode_gate_up decode_down"),
+                (Case("gate_up", NVFP4, 6, 320, 672, 5, top_k=3, warpgroups=4), "decode_gate_up decode_down"),
                 (Case("gate_up", FP8, 3, 320, 1184, 5, top_k=3, tile_m=8, split_k=2), "gate_up grouped moe_finalize"),
                 (LAYER, "sort_quantize gate_up grouped moe_finalize"),
                 (

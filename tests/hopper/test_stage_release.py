@@ -60,7 +60,7 @@ def in_flight_at_last_arrival(loop):
 def test_no_load_is_in_flight_when_its_stage_is_freed(op, weights, inputs, config):
     problem = Problem(op, weights, inputs, "hopper8" if inputs else "hopper16", 64, 2048, 4096, 1 + (op == "down"))
     config = configs.fill(traits.traits_of(problem), config)
-    kernel = gemm.kernel(problem, config, None if inputs else torch.bfloat16, torch.bfloat16, bulk_scales=True)
+    kernel = gemm.kernel(problem, config, None if inputs else torch.bfloat16, torch.bfloat16)
     loops = main_loops(instructions(kernel.binary().cubin))
     assert loops
     assert [in_flight_at_last_arrival(loop) for loop in loops] == [[]] * len(loops)

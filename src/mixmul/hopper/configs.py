@@ -30,7 +30,7 @@ def configs(problem: Problem, device: Device) -> list[Config | DecodeConfig]:
     # For the decode kernel, a strip of 8 rows must lie in one scale block.
     if traits.gate_up and problem.m <= MOST_PAIRS and not (traits.straddling and problem.n % 16):
         depth = min(RING_BYTES // (16 * traits.decode_slot_bytes), 4)
-        legal += (DecodeConfig(4, depth, paced) for paced in (False, True))  # The heuristic keeps this order.
+        legal.append(DecodeConfig(4, depth))
     legal = [config for config in legal if is_invariant(traits, config) or not problem.batch_invariant]
     return sorted(
         legal, key=lambda c: nanoseconds(problem, traits, c, device) * (1 if is_invariant(traits, c) else HANDICAP)

@@ -39,25 +39,21 @@ class Weight(NamedTuple):
     bias: Placeholder | None
 
 
-def kernel(
-    problem: Problem, config: Config, source: torch.dtype | None, out: torch.dtype, bulk_scales: bool = False
-) -> Kernel:
+def kernel(problem: Problem, config: Config, source: torch.dtype | None, out: torch.dtype) -> Kernel:
     """`source` is the type of x, if the kernel reads it as floats."""
     traits, fusion, config = traits_of(problem), "READY", for_tokens(problem, config, source)
     if source is not None and (quantized := mma_input(problem.input_format)):
         fusion = "QUANTIZE_BLOCKS" if quantized.block_k else "QUANTIZE_ROWS"
-    # Scales that are bytes are decoded by one warp, four to a lane.
-    bulk_scales &= not (config.swap_ab or traits.grouped or (traits.input_e8m0 and config.tile_m > 128))
-    return _kernel(traits, config, TYPES[source or torch.bfloat16], fusion, TYPES[out], bulk_scales)
+    return _kernel(traits, config, TYPES[source or torch.bfloat16], fusion, TYPES[out])
 
 
 @cache
-def _kernel(traits: KernelTraits, config: Config, source: str, fusion: str, out: str, bulk_scales: bool) -> Kernel:
+def _kernel(traits: KernelTraits, config: Config, source: str, fusion: str, out: str) -> Kernel:
     kind = "gate_up" if traits.gate_up else "grouped" if traits.grouped else "dense"
     return instance(
         f"mixmul_{kind}_{traits.weight.lower()}_{config.tile_m}x{config.tile_n}",
         "gemm/kernel.cu",
-        parameters(traits, config, source, fusion) | {"out": out, "bulk_scales": bulk_scales},
+        parameters(traits, config, source, fusion) | {"out": out},
         threads=128 * (config.warpgroups + config.producer_groups),
         shared=shared_bytes(traits, config),
         cluster=config.split_k * config.multicast,
@@ -90,15 +86,7 @@ def fuses_quantizing(problem: Problem, config: Config) -> bool:
 
 
 def launch(
-    problem: Problem,
-    config: Config,
-    device: int,
-    w: Weight,
-    x: Tokens,
-    out: Placeholder,
-    m: int,
-    bulk_scales: bool = False,
-    **others: Any,
+    problem: Problem, config: Config, device: int, w: Weight, x: Tokens, out: Placeholder, m: int, **others: Any
 ) -> Launch:
     """One GEMM of m rows. `others` are further members of `Args`: how the rows are grouped, and the activation."""
     traits, groups, k = traits_of(problem), problem.groups, problem.k
@@ -119,7 +107,7 @@ def launch(
     if config.store_buffers and not traits.grouped:
         maps["out_map"] = TensorMap(out.address, 2, (n, m, groups), out_strides, (64, config.tma_store_rows))
 
-    chosen = kernel(problem, config, x.float_type, out.dtype, bulk_scales)
+    chosen = kernel(problem, config, x.float_type, out.dtype)
     clusters = describe(device).sms * config.ctas_per_sm // chosen.cluster
     if chosen.cluster > 1:
         clusters = min(clusters, chosen.clusters)
@@ -258,17 +246,19 @@ def _plan(
         x = quantize.take(scratch, format, *shape)
         launches.append(quantize.launch(format, Tokens(data, scale), x, shape))
     aligned = out_aligned and problem.n % 8 == 0 and tensors.rows_are_aligned(out.strides, out.dtype)
-    bulk_scales = scales_aligned and _in_fours(token_scales(problem, x), m, problem.groups)
+    in_fours = scales_aligned and _in_fours(token_scales(problem, x), problem.groups)
     weight, config = Weight(w, w_scale, w_extra, bias), for_result(config, out.dtype, aligned)
-    launches.append(launch(problem, config, device, weight, x, out, m, bulk_scales, counts=tensors.array(counts)))
+    launches.append(
+        launch(problem, config, device, weight, x, out, m, counts=tensors.array(counts), scales_in_fours=in_fours)
+    )
     return Plan(device, launches, scratch.size)
 
 
-def _in_fours(scales: Arguments | None, m: int, groups: int) -> bool:
-    """Whether each K block's token scales lie together in aligned fours."""
+def _in_fours(scales: Arguments | None, groups: int) -> bool:
+    """Whether each K block's token scales lie together in aligned fours, as the quantiser leaves them."""
     if scales is None or scales["row_stride"] != 1:
         return False
-    return (m | scales["k_stride"] | scales["group_stride"] * (groups > 1)) % 4 == 0
+    return (scales["k_stride"] | scales["group_stride"] * (groups > 1)) % 4 == 0
 
 
 def build(problem: Problem, config: Config, dtype: torch.dtype) -> list[Built]:
@@ -278,7 +268,7 @@ def build(problem: Problem, config: Config, dtype: torch.dtype) -> list[Built]:
         return [kernel(problem, config, FORMATS[problem.weight_format].activation_dtype(dtype), dtype).built()]
     ready = None if mma_input(problem.input_format) else torch.bfloat16
     sources = [ready, dtype] if fuses_quantizing(problem, config) else [ready]
-    kernels = [kernel(problem, config, source, dtype, bulk) for source in sources for bulk in (False, True)]
+    kernels = [kernel(problem, config, source, dtype) for source in sources]
     unready = quantize.unready_types(problem.input_format, dtype)
     kernels += [quantize.kernel(problem.input_format, source, decodes=bool(ready)) for source in unready]
     return [each.built() for each in dict.fromkeys(kernels)]

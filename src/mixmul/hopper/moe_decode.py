@@ -178,10 +178,9 @@ def launches(call: Call, config: DecodeConfig, scratch: Scratch, router: Argumen
     uneven, each = 1024 * (ctas <= sms), second.shares(call.tokens, sms)
     if routed > sms and second.shared_memory(config, each, call.down.bias is not None)[0] == SHARED_HALF:
         each = second.shares(call.tokens, 2 * sms)
-    both = {"routed_ctas": routed, "signals": scratch.take(torch.int32, ctas).address if config.paced else None}
-    gate_up = {"shares": shares, "shared_shares": shared_shares, **both, **call.gating}
+    gate_up = {"shares": shares, "shared_shares": shared_shares, "routed_ctas": routed, **call.gating}
     gate_up["shared_panels"] = router and call.shared_panels
-    down = {"shares": each, **both, **call.final_sum}
+    down = {"shares": each, **call.final_sum}
     return [
         _launch(call, config, router, first, call.x, hidden, ctas, min(shares, shared_shares), uneven, gate_up),
         _launch(call, config, router, second, Tokens(hidden), call.out, call.tokens * each, each, -uneven, down),

@@ -60,15 +60,18 @@ def ctas_for(format: str, lines: int, k: int) -> int:
 
 
 def _scale_strides(spec: Format, rows: int, groups: int | None = None) -> tuple[int, ...]:
-    """For tokens [rows, K] or [rows, groups, K]. A GEMM reads one K block's scales of many rows at once.
+    """For tokens [rows, K] or [rows, groups, K]. A GEMM reads one K block's scales of many rows at once, in fours.
 
     Those of `bmm` lie in one group. Other shapes keep the order in which `gemm` can take both axes as rows.
     """
-    if groups is None:
-        return 1, rows if spec.block_k else 1
     if not spec.block_k:
-        return groups, 1, 1
-    return (1, rows, groups * rows) if 1 < groups <= 16 and rows >= 128 else (groups, 1, groups * rows)
+        return (1, 1) if groups is None else (groups, 1, 1)
+    column = -(-rows // 4) * 4
+    if groups is None:
+        return 1, column
+    if 1 < groups <= 16 and rows >= 128:
+        return 1, column, groups * column
+    return groups, 1, -(-groups * rows // 4) * 4
 
 
 def take(scratch: Scratch, format: str, *shape: int, gathered: bool = False) -> Tokens:
@@ -129,9 +132,12 @@ def quantize(x: Tensor, format: str, rope: Rotation = STILL, *tables: Tensor) ->
         x = x.reshape(-1, k) if spec.block_rows == 1 else x.reshape(-1, *shape[-2:])
     x = tensors.aligned(x, k, 16)
     data = x.new_empty((*x.shape[:-1], -(-k // 16) * 2 * spec.bits), dtype=spec.data_dtype)
-    scale = x.new_empty(spec.scale_shape(x.shape), dtype=spec.scale_dtype)
+    sizes = spec.scale_shape(x.shape)
     if spec.block_k == 128 and spec.block_rows == 1:
-        scale = scale.as_strided(scale.shape, _scale_strides(spec, *x.shape[:-1]))
+        strides = _scale_strides(spec, *x.shape[:-1])
+        scale = x.new_empty(sizes[-1] * strides[-1], dtype=spec.scale_dtype).as_strided(sizes, strides)
+    else:
+        scale = x.new_empty(sizes, dtype=spec.scale_dtype)
     addresses, signature = tensors.inspect((x, data, scale, *tables))
     _plan(format, x.get_device(), x.shape, signature, rope, len(tables[1]) if tables else 0).run(addresses, x.device)
     if k % 16:

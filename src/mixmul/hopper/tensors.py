@@ -6,6 +6,7 @@ To keep host time low, a plan is made once for each signature (the tensors' type
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple, TypeVar
@@ -53,10 +54,13 @@ class Scratch:
 
     size = 0
 
-    def take(self, dtype: torch.dtype, *shape: int, strides: tuple[int, ...] = ()) -> Placeholder:
-        address = Address(SCRATCH, self.size)
-        self.size += -(-math.prod(shape) * dtype.itemsize // 256) * 256
-        return Placeholder(address, dtype, strides or tuple(math.prod(shape[i + 1 :]) for i in range(len(shape))))
+    def take(self, dtype: torch.dtype, *shape: int, strides: Sequence[int] = ()) -> Placeholder:
+        address, strides = (
+            Address(SCRATCH, self.size),
+            strides or [math.prod(shape[i + 1 :]) for i in range(len(shape))],
+        )
+        self.size += -(-max(map(operator.mul, shape, strides)) * dtype.itemsize // 256) * 256
+        return Placeholder(address, dtype, tuple(strides))
 
 
 def inspect(tensors: Sequence[Tensor | None]) -> tuple[Addresses, Signature]:

@@ -86,7 +86,6 @@ class DecodeConfig(NamedTuple):
 
     warpgroups: int
     depth: int  # of each warp's ring
-    paced: bool = False  # down holds back its first loads until gate_up has issued its last
 
 
 class KernelTraits(NamedTuple):

@@ -11,7 +11,6 @@
 #include "decode/slots.cuh"
 #include "decode/weights.cuh"
 #include "decode/token.cuh"
-#include "decode/pacing.cuh"
 #include "decode/mainloop.cuh"
 #include "decode/sums.cuh"
 
@@ -82,7 +81,6 @@ DEVICE void gate_up(const Args& args, const Job& job) {
   if constexpr (!ROUTES) await_previous_kernel_only();
   const i64 id = READS_ID ? Array{own_id, ids.type}.integer(0) : 0;  // first, since the weights wait for it
   token.load(args, me);
-  signal(args, threadIdx.x == 0, HOLD);
   if constexpr (EARLY_TOKEN) token.stage(args, me);
   const int expert = uniform(find_expert(args, job, id));
   if (expert < 0) return;
@@ -164,7 +162,6 @@ DEVICE void run(const Args& args) {
   pieces.load_scales(args, args.routed);
   Stream stream(args);
   if (threadIdx.x == 0) shared.share = me;
-  await_signal(args);
   __syncthreads();
   stream.start(args.routed.panels);
 
@@ -180,7 +177,4 @@ DEVICE void run(const Args& args) {
 }
 #endif
 
-extern "C" __global__ void __launch_bounds__(THREADS, 2) KERNEL(const __grid_constant__ Args args) {
-  run(args);
-  signal(args, threadIdx.x == 0, GO);  // also for a CTA that had no live pair
-}
+extern "C" __global__ void __launch_bounds__(THREADS, 2) KERNEL(const __grid_constant__ Args args) { run(args); }

@@ -143,7 +143,6 @@ template <bool Wide> DEVICE void multiply_items(const Args& args, const Stream& 
   const u32 first_unit = uniform(shared.share.first_unit), has_diagonal = held(lane(thread) % 4 == warp);
   float* parts = shared_floats(args.parts_at) + group * PLANES<Wide> * 64 + place_in_plane(lane(thread) / 4, 2 * warp);
   parts = held_shared(parts);
-  const u32 signalling = signalling_item(thread);
   ROLLED_FOR (u32 item = first + group; item < end; item += WARPGROUPS) {
     const u32 window = strips.quotient(item), lower = (first_unit + (strips.remainder(item) >> GATED)) % 2;
     cp_async_wait<DEPTH - 1>();
@@ -151,7 +150,6 @@ template <bool Wide> DEVICE void multiply_items(const Args& args, const Stream& 
     Operands<Wide> operands(stream, reader, item, lower, turn * WARPS * SLOT_BYTES);
     __syncwarp();  // No lane refills the slot before all have read it.
     stream.fetch(item + DEPTH * WARPGROUPS, turn);
-    signal(args, item == signalling, GO);
     float2 planes[PLANES<Wide>];
     operands.multiply(reader, window, planes);
     UNROLL_FOR (int i = 0; i < PLANES<Wide>; ++i)

@@ -15,7 +15,6 @@ PARAMETER(ActivationFunction, ACTIVATION);
 PARAMETER(bool, SPREADS);  // gate_up deals out its CTAs only once it knows which pairs are live
 PARAMETER(int, WARPGROUPS);
 PARAMETER(int, DEPTH);        // of each warp's ring
-PARAMETER(bool, PACED);       // see pacing.cuh
 PARAMETER(int, PASSES);       // in each of which a thread stages 16 elements of the token
 PARAMETER(int, FIXED_BYTES);  // room for `Shared`,
 PARAMETER(int, ITEM_BYTES);   // and the size of an `Item`
@@ -78,7 +77,6 @@ struct Args {
   // The CTAs of one pair, or for down of one token; with SPREADS, the fewest. With ROUTES, the shared expert's follow
   // all others.
   u32 shares, routed_ctas, shared_shares;
-  u32* signals;                                              // with PACED, one for each CTA of gate_up
   u32 items_at, totals_at, factors_at, biases_at, parts_at;  // in shared memory
   u32 planes;                                                // of 64 parts, that there is room for
 };

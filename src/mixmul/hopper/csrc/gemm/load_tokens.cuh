@@ -133,9 +133,9 @@ DEVICE void find_row_scales(const Args& args) {
 // Each load slows the MMAs beside it. So without SWAP_AB the weights' scales come for TURNS of a warp's K blocks at
 // once, each K block's in four lanes.
 constexpr int WEIGHT_LANES = SWAP_AB ? SCALE_SETS : 4, TURNS = SWAP_AB ? 1 : 8;
-struct BlockScales {
+template <bool Bulk> struct BlockScales {
 #if BLOCK_SCALES
-  // With BULK_SCALES only rows[0] and token_bits[0] are used, for four neighbouring tokens or for the whole tile.
+  // With `Bulk` only rows[0] and token_bits[0] are used, for four neighbouring tokens or for the whole tile.
   u32 rows[PER_LANE], token_bits[PER_LANE], weight_bits = __float_as_uint(1), bytes, turn = 0;
   const Scales<INPUT_E8M0>::Bits* tokens;
   const Scales<WEIGHT_E8M0>::Bits* weights;
@@ -144,9 +144,8 @@ struct BlockScales {
   DEVICE BlockScales(const Args& args, const TokenRows& s, int k_block)
       : tokens(args.token_scales.at(x_group(s.tile), 0, k_block)) {
     UNROLL_FOR (int i = 0; i < PER_LANE; ++i) rows[i] = s.row(min(32 * i + s.lane_id, TILE_M - 1));
-    if constexpr (BULK_SCALES)
-      rows[0] = INPUT_E8M0 ? s.row(4 * s.lane_id) & ~3 : uniform(s.row(0) & ~3),
-      bytes = uniform(4 * max(s.tile.rows, 4));
+    if constexpr (Bulk)
+      rows[0] = INPUT_E8M0 ? s.row(4 * s.lane_id) & ~3 : uniform(s.row(0)), bytes = uniform(4 * s.tile.rows);
     // A straddling panel has one set of scales for its first row and one for its last.
     const int set = s.lane_id % WEIGHT_LANES, panel = s.tile.panel + (set >> STRADDLING);
     const int row = STRADDLING && set & 1 ? max(min(63, args.n - 1 - panel / 2 * 64), 0) : 0;
@@ -163,8 +162,8 @@ struct BlockScales {
       if (TURNS == 1 || lane_id / 4 * TOKEN_WARPS < left) weight_bits = *weights;
       weights += u64(TURNS * TOKEN_WARPS) * args.weight_scales.k_stride;
     }
-    if (BULK_SCALES && INPUT_E8M0) token_bits[0] = *(const u32*)(tokens + rows[0]);
-    if constexpr (BULK_SCALES) return;
+    if (Bulk && INPUT_E8M0) token_bits[0] = *(const u32*)(tokens + rows[0]);
+    if constexpr (Bulk) return;
     if constexpr (FUSION == READY)
       UNROLL_FOR (int i = 0; i < PER_LANE; ++i)
         token_bits[i] =
@@ -247,21 +246,20 @@ DEVICE void fill_tile_info(const Args& args, const TokenRows& s) {
   }
 }
 
-// A stage is freed just when the consumers are busiest. Scales that are only loaded then are decoded at a quieter time.
-constexpr bool LATE_SCALES = BULK_SCALES && INPUT_E8M0;
-
 // Brings this warp's K blocks of a tile, from its K block `k`. Returns how far into the next tile its turn comes.
 //
 // A K block's scales are loaded once: before the wait for its stage, or after it with LATE_SCALES, or with GATHERS
 // already during the warp's previous turn.
-DEVICE int load_k_blocks(const Args& args, Shared& memory, TokenRows s, KRange k_blocks, int k,
-                         PipelineState<STAGES>& pipe) {
+template <bool Bulk> DEVICE int load_k_blocks(const Args& args, Shared& memory, TokenRows s, KRange k_blocks, int k,
+                                              PipelineState<STAGES>& pipe) {
+  // A stage is freed when the consumers are busiest. Scales that are only loaded then are decoded at a quieter time.
+  constexpr bool LATE_SCALES = Bulk && INPUT_E8M0;
   if (k >= k_blocks.count) return k - k_blocks.count;
   s.find_rows(args);
   // By the warp whose K block is needed last.
   bool copying = (GROUPED || SWAP_AB) && k == min(k_blocks.count, TOKEN_WARPS) - 1;
   if (copying) fill_tile_info(args, s);
-  BlockScales scales(args, s, k_blocks.first + k);
+  BlockScales<Bulk> scales(args, s, k_blocks.first + k);
   if constexpr (GATHERS) scales.load(args, s.lane_id, k_blocks.count - k);
   ROLLED_FOR (; k < k_blocks.count; k += TOKEN_WARPS) {
     if constexpr (!GATHERS && !LATE_SCALES) scales.load(args, s.lane_id, k_blocks.count - k);
@@ -273,11 +271,8 @@ DEVICE int load_k_blocks(const Args& args, Shared& memory, TokenRows s, KRange k
       copy_tokens(args, memory, s.tile, k_blocks.first + k, pipe.index);
     if constexpr (GATHERS) gather_tokens(args, memory, s, k_blocks.first + k, pipe.index);
     if (!GATHERS && copying) memory.full[pipe.index].expect_cp_asyncs();
-#if BULK_SCALES
-    scales.copy(args, memory, s.lane_id, pipe.index);
-#else
-    scales.store(memory, s.lane_id, pipe.index, fused);
-#endif
+    if constexpr (Bulk) scales.copy(args, memory, s.lane_id, pipe.index);
+    else scales.store(memory, s.lane_id, pipe.index, fused);
     if constexpr (GATHERS) {
       // The next scales' latency passes beside that of these copies.
       if (k + TOKEN_WARPS < k_blocks.count) scales.load(args, s.lane_id, k_blocks.count - k - TOKEN_WARPS);
@@ -291,6 +286,17 @@ DEVICE int load_k_blocks(const Args& args, Shared& memory, TokenRows s, KRange k
     copying = false;
   }
   return k - k_blocks.count;
+}
+
+DEVICE int load_tile(const Args& args, Shared& memory, TokenRows s, KRange k_blocks, int turn,
+                     PipelineState<STAGES>& pipe) {
+#if FUSED_SUM
+  if (uniform(s.tile.group) == SUM_TILE) return load_slots(args, memory, s.tile, turn, pipe);
+#endif
+  // A tile of no rows, or one that ends within a four, would read past the scales' end.
+  if (BULK_SCALES && args.scales_in_fours && uniform(s.tile.rows > 0 && s.tile.rows % 4 == 0))
+    return load_k_blocks<BULK_SCALES>(args, memory, s, k_blocks, turn, pipe);
+  return load_k_blocks<false>(args, memory, s, k_blocks, turn, pipe);
 }
 
 DEVICE void load_tokens(const Args& args, int turn) {
@@ -307,11 +313,7 @@ DEVICE void load_tokens(const Args& args, int turn) {
     memory.announced[slot.index].wait(slot.phase);
     TileInfo& info = memory.infos[slot.index];
     if (uniform(info.tile.rows) == NO_MORE) return;
-#if FUSED_SUM
-    if (uniform(info.tile.group) == SUM_TILE) turn = load_slots(args, memory, info.tile, turn, pipe);
-    else
-#endif
-      turn = load_k_blocks(args, memory, {info.tile, info, lane(fresh_thread())}, k_blocks, turn, pipe);
+    turn = load_tile(args, memory, {info.tile, info, lane(fresh_thread())}, k_blocks, turn, pipe);
     arrive_as_warp(memory.retired[slot.index]);
   }
 }

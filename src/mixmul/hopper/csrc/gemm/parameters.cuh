@@ -46,7 +46,6 @@ PARAMETER(int, TILE_SLOTS);  // tiles that the producers may know ahead
 
 // ---- Loads and stores
 PARAMETER(bool, TMA_TOKENS);      // else they are gathered by cp.async
-PARAMETER(bool, BULK_SCALES);     // a tile's token scales lie together, and come in one copy
 PARAMETER(int, STORE_BUFFERS);    // staging pieces for each warpgroup; with none, results leave from registers
 PARAMETER(bool, TMA_STORE);       // else staged results leave row by row
 PARAMETER(int, TMA_STORE_ROWS);   // of a box

@@ -12,6 +12,8 @@ constexpr int K_BLOCK_BYTES = K_BLOCK * bytes_of(INPUT), WEIGHT_BYTES = TILE_N *
 // Block scales: one set of TILE_M floats for each distinct weight scale in a tile.
 constexpr int SCALE_SETS = !BLOCK_SCALES ? 0 : SQUARE_BLOCKS && SWAP_AB ? PANELS * (1 + STRADDLING) : 1;
 constexpr int SCALE_SLOTS = SWAP_AB ? ceil_div(TILE_M, 16) * 16 : TILE_M + 4;
+// Whether a tile's token scales may come in one copy. Those that are bytes are decoded by one warp, four to a lane.
+constexpr bool BULK_SCALES = !SWAP_AB && !GROUPED && (!INPUT_E8M0 || TILE_M <= 128);
 // The MMA's columns, and the tokens that a CTA finishes: with split K, only its share.
 constexpr int MMA_N = SWAP_AB ? TILE_M : TILE_N / MMA_TILES, SHARE = ceil_div(TILE_M / 8, SPLIT_K) * 8;
 constexpr int PIECE_TOKENS = least(ceil_div(SHARE, 16) * 16, 64);
@@ -63,6 +65,7 @@ struct Args {
   i64 x_group;
   u32 x_row;
   Scales<INPUT_E8M0> token_scales;
+  int scales_in_fours;  // each K block's lie together, and start on a multiple of four
   // Groups: either `counts` rows each, or one group for each pair of the routing
   Array counts;
   Routing routing;
