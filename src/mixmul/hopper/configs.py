@@ -26,7 +26,7 @@ def configs(problem: Problem, device: Device) -> list[Config | DecodeConfig]:
     legal: list[Config | DecodeConfig]
     legal = [c for c in _space(traits) if c.split_k <= -(-problem.k // traits.k_block) and _suits(c, rows, traits)]
     if problem.op == "down":
-        legal += [variant for c in legal if isinstance(c, Config) for variant in _for_down(c, problem)]
+        legal = [variant for c in legal if isinstance(c, Config) for variant in _for_down(c, problem)]
     # For the decode kernel, a strip of 8 rows must lie in one scale block.
     if traits.gate_up and problem.m <= MOST_PAIRS and not (traits.straddling and problem.n % 16):
         depth = min(RING_BYTES // (16 * traits.decode_slot_bytes), 4)
@@ -53,9 +53,8 @@ def tiled(problem: Problem, config: Config | DecodeConfig, device: Device) -> Co
 
 
 def _for_down(c: Config, problem: Problem) -> Iterator[Config]:
-    """Other ways for its rows to reach the final sum. The heuristic rates them alike, so only tuning picks one."""
-    if not c.swap_ab:
-        yield (c := c._replace(store_buffers=0, fragment_order=True))
+    """The ways for its rows to reach the final sum."""
+    yield (c := c if c.swap_ab else c._replace(store_buffers=0, fragment_order=True))
     # A fused sum reads all of down's input again for each column, so that must stay in L2 too.
     if c.tile_m >= 64 and c.tile_n == 256 and problem.k <= MOST_FUSED_K:
         yield c._replace(fused_sum=True)
@@ -96,7 +95,7 @@ def _gate_up_tiles(traits: KernelTraits) -> Tiles:
     if traits.dequantizes:  # Dequantising is quicker with more warps on an SM.
         for m, split in (8, 1), (8, 2), (16, 1):
             yield _tile(m, n, 2, SHARED_HALF, split_k=split, ctas_per_sm=2)
-    for m in 8, 16, 32, 64, 128:
+    for m in 8, 16, 32, 48, 64, 96, 128:
         yield _tile(m, n, 2)
     if _sums_stay(traits):
         yield _tile(160, n, 2)
@@ -115,7 +114,8 @@ def _grouped_tiles(traits: KernelTraits) -> Tiles:
     if _sums_stay(traits):
         yield _tile(160, 256, 2)
     if traits.square_blocks:
-        yield _tile(128, 256, 2, swap_ab=False)
+        for n in 128, 256:
+            yield _tile(128, n, 2, swap_ab=False)
     elif traits.dequantizes:
         yield _tile(192 if _sums_stay(traits) else 160, 128, 2)
         if traits.input:
@@ -126,15 +126,16 @@ def _dense_tiles(traits: KernelTraits) -> Tiles:
     """Narrow tiles take half of the shared memory, so that the next launch can start beside them."""
     squares = traits.square_blocks
     for m, warpgroups in product((8, 16), (1, 2)):
-        for split in (1, 2, 4) if m == 8 else (1, 2):
+        for split in (1, 2, 4) if m == 8 or warpgroups == 1 else (1, 2):
             yield _tile(m, 64 * warpgroups, warpgroups, SHARED_HALF, split_k=split, store_buffers=0)
         if traits.dequantizes and warpgroups == 2:
             yield _tile(m, 192, 3, split_k=5, store_buffers=0)
     for m, split in product((32, 64), (1, 2, 4)):
         yield _tile(m, 64, 1, SHARED_HALF, split_k=split)
-    for split in 1, 2:
-        if split == 1 or not squares:
-            yield _tile(128, 64, 1, split_k=split)
+    yield _tile(32, 128, 2, SHARED_HALF)
+    yield _tile(48, 64, 1, SHARED_HALF)
+    for split in () if squares else (1, 2):
+        yield _tile(128, 64, 1, split_k=split)
         if split == 1 or traits.dequantizes:
             yield _tile(64, 128, 2, split_k=split)
     yield _tile(128, 128, 2, store_buffers=2, swap_ab=not squares)
@@ -144,9 +145,8 @@ def _dense_tiles(traits: KernelTraits) -> Tiles:
         yield _tile(128, 256, 2, multicast=multicast, store_buffers=1 + squares, swap_ab=not squares)
     if squares:
         yield _tile(128, 192, 2, store_buffers=3, swap_ab=False)
-        yield _tile(128, 128, 2, multicast=2, swap_ab=False)
         yield _tile(128, 64, 2, swap_ab=False)
-        for n in 64, 192:
+        for n in 64, 128:
             yield _tile(128, n, 2, split_k=2, swap_ab=False)
         yield _tile(64, 128, 1, swap_ab=False)
         yield _tile(64, 64, 1, SHARED_HALF, swap_ab=False)
@@ -156,8 +156,8 @@ def _dense_tiles(traits: KernelTraits) -> Tiles:
             yield _tile(192, n, 3, store_buffers=n // 64, swap_ab=False)
         for n in 80, 96:
             yield _tile(64, n, 1, swap_ab=False)
-            for split in 1, 2:
-                yield _tile(128, n, 2, split_k=split, swap_ab=False)
+            yield _tile(128, n, 2, swap_ab=False)
             yield _tile(128, n + 64, 2, store_buffers=2, swap_ab=False)
+        yield _tile(128, 80, 2, split_k=2, swap_ab=False)
     if _sums_stay(traits):  # Dequantising costs the same for any number of tokens, so those tiles are tall too.
         yield _tile(192 if traits.dequantizes and not traits.input else 256, 128, 2)

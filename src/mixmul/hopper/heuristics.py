@@ -18,52 +18,58 @@ class Rates(NamedTuple):
 
     # The start, and what adds to it if the CTA cannot start beside the kernel before, if its own CTAs leave no room
     # for the next kernel's, if a second group of producers has only a few K blocks, or if it shares an SM in a layer.
-    launch: float = 3040
-    unhidden_start: float = 397
-    crowded_start: float = 1790
-    short_producers: float = 66.2
-    shared_sm_start: float = 1340
-    cluster_cta: float = 272  # for each CTA of a cluster past the first
-    tight_start: float = 4050  # for clusters of more than two CTAs that nearly fill the GPU
+    launch: float = 2920
+    unhidden_start: float = 169
+    crowded_start: float = 2550
+    short_producers: float = 45.5
+    shared_sm_start: float = 964
+    cluster_cta: float = 84.8  # for each CTA of a cluster past the first
+    tight_start: float = 2970  # for clusters of more than two CTAs that nearly fill the GPU
     # Memory
-    dram: float = 4790
-    l2: float = 5850
-    lockstep: float = 0.7  # CTAs that start together share their reads of L2, so idle SMs relieve it only in part.
-    sm_dram: float = 45.8
-    sm_l2: float = 71.8
-    dram_latency: float = 539
-    latency: float = 1830  # of a load from L2: the pipeline must hold that much
-    reread: float = 7.18  # what each further narrow chunk of tokens adds to the weights' time
-    wide_reread: float = 0.567  # what all further wide ones add
-    idle_sm: float = 2.64  # CTAs that take several narrow tiles, and leave SMs idle, land unevenly.
-    piling: float = 0.366  # So do the next kernel's, if they have room to go two to an idle SM.
+    dram: float = 4740
+    l2: float = 8230
+    lockstep: float = 0.952  # CTAs that start together share their reads of L2, so idle SMs relieve it only in part.
+    sm_dram: float = 50.8
+    sm_l2: float = 53.2
+    dram_latency: float = 462
+    latency: float = 1990  # of a load from L2: the pipeline must hold that much
+    reread: float = 8.12  # what each further narrow chunk of tokens adds to the weights' time
+    wide_reread: float = 0.491  # what all further wide ones add
+    idle_sm: float = 2.84  # CTAs that take several narrow tiles, and leave SMs idle, land unevenly.
+    piling: float = 0.309  # So do the next kernel's, if they have room to go two to an idle SM.
     # A K block of one warpgroup that has the SM to itself: fixed, for each column, and for each panel to dequantise.
-    k_block: float = 212
-    lone_column: float = 3.22
-    lone_unswapped: float = 25.5
-    lone_dequantizing: float = 166
+    k_block: float = 221
+    lone_column: float = 3.87
+    lone_unswapped: float = 16.1
+    lone_dequantizing: float = 172
     # What each panel adds to a K block when all warpgroups are busy.
-    column: float = 2.74
-    scaled_column: float = 0.288
-    unswapped_column: float = 2.29
-    ahead_column: float = 1.61  # the same, with two K blocks in flight
-    shared_panel: float = 10.9
-    dequantizing: float = 29.8
+    column: float = 2.6
+    scaled_column: float = 0.419
+    unswapped_column: float = 2.35
+    ahead_column: float = 2.03  # the same, with two K blocks in flight
+    triple_column: float = 1.72  # with three warpgroups
+    shared_panel: float = 12.8
+    dequantizing: float = 26.2
     # What multicast adds to a K block of one panel, of two, and of more; and to the start of the first.
-    lone_multicast_k_block: float = 11.9
+    lone_multicast_k_block: float = 4.35
     multicast_k_block: float = 289
-    large_multicast_k_block: float = 11
-    lone_multicast_start: float = 623
+    large_multicast_k_block: float = 52.4
+    lone_multicast_start: float = 119
     # The end of a tile.
-    tile: float = 79.5
-    stored_value: float = 16.4
-    split: float = 1930
-    split_value: float = 31.3
-    unswapped_split: float = 2400
-    extra_round: float = 0.65  # that a varying number of tiles needs
-    # The decode kernel: a K block of a panel to dequantise, and what a repeated expert costs again in down.
-    decode_dequantizing: float = 1.14
-    decode_repeat: float = 1.8
+    tile: float = 95.7
+    stored_value: float = 14.7
+    split: float = 2030
+    split_value: float = 42.3
+    unswapped_split: float = 3340
+    extra_round: float = 0.434  # that a varying number of tiles needs
+    # The final sum after down: its bytes a nanosecond as a launch and when fused, and what fusing adds to the start.
+    final_sum: float = 2790
+    fused_sum: float = 7730
+    fused_start: float = 12400
+    # The decode kernel: its start, a K block of a panel to dequantise, and what a repeated expert costs again in down.
+    decode_start: float = 460
+    decode_dequantizing: float = 1.33
+    decode_repeat: float = 1.84
 
 
 RATES = Rates()
@@ -86,7 +92,7 @@ def _longest(*times: float) -> float:
 
 
 def _decode(problem: Problem, traits: KernelTraits, dram: float, r: Rates) -> float:
-    """Each pair reads its expert, even one that another pair reads too. It saves launches, so it is given no start."""
+    """Each pair reads its expert, even one that another pair reads too. It saves launches, so its start is short."""
     if traits.weight_bits == 4:  # Dequantising bounds it, and takes eight K blocks at a time.
         rate = r.decode_dequantizing * (1 if traits.input else 1.55)
         return problem.m * problem.n / 64 * -(-problem.k // 1024) * 8 * rate
@@ -100,7 +106,7 @@ def nanoseconds(
 ) -> float:
     dram_rate = r.dram / (1 if "H200" in device.name else 1.43)
     if isinstance(config, DecodeConfig):
-        return _decode(problem, traits, dram_rate, r)
+        return r.decode_start + _decode(problem, traits, dram_rate, r)
     c, cluster, size = config, config.split_k * config.multicast, traits.token_bytes // 128
     panels = c.tile_n / 64
     used, chunks, width = 1.0, float(-(-problem.m // (c.tile_m * c.multicast))), float(c.tile_m)
@@ -128,8 +134,9 @@ def nanoseconds(
         else r.lone_column * size * width + r.lone_dequantizing * dequantizing
     )
     column = r.column * size + r.scaled_column * traits.block_scales
+    unswapped = r.triple_column if c.warpgroups == 3 else r.ahead_column if c.tile_n <= 128 else r.unswapped_column
     panel = (
-        width * (r.ahead_column if c.tile_n * c.warpgroups <= 256 else r.unswapped_column)
+        width * unswapped
         if not c.swap_ab
         else width * column + (r.dequantizing * dequantizing if dequantizing else r.shared_panel)
     )
@@ -164,4 +171,7 @@ def nanoseconds(
     start += r.crowded_start * (half and ctas > device.sms) + r.shared_sm_start * (half and traits.grouped)
     start += r.short_producers * (c.producer_groups > 1 and k_blocks <= 8 * c.split_k)
     start += r.lone_multicast_start * (c.multicast > c.panels)
-    return start + _longest(work, l2, dram + ending)
+    rows = 2 * problem.m * problem.n if problem.op == "down" else 0  # bytes, which a fused sum keeps out of memory
+    if c.fused_sum:
+        return start + r.fused_start + _longest(work + rows / r.fused_sum, l2, dram + ending)
+    return start + _longest(work, l2, dram + rows / dram_rate + ending) + rows / r.final_sum
