@@ -125,6 +125,17 @@ def test_a_weight_is_rounded_only_to_the_type_of_both_its_scales_and_the_tokens(
     assert_close(got, want, rtol=2**-22)
 
 
+@pytest.mark.parametrize("tokens", [1, 128])
+@pytest.mark.parametrize(("format", "lowest"), [("int4_1x32_bf16", -8), ("int8_1x128_bf16", -128)])
+def test_every_code_under_the_smallest_and_the_largest_bfloat16_scales(rig, format, lowest, tokens):
+    rig.need(format, None)
+    codes = (torch.arange(256)[:, None] + torch.arange(128)) % (-2 * lowest) + lowest
+    for scale in 2.0**-86, -(2.0**34), 0.0:
+        w = rig.stored(codes, format, scale)
+        got = mixmul.gemm(torch.eye(tokens, 128, dtype=BF16, device=rig.device), mixmul.preshuffle(w), out_dtype=F32)
+        assert_close(got.T, scale * codes[:, :tokens].float())
+
+
 @pytest.mark.parametrize("tokens", [1, 70])
 @pytest.mark.parametrize("each", ["matrix", "row"])
 def test_global_scales_of_a_matrix_and_of_a_row(rig, each, tokens):

@@ -8,7 +8,8 @@ pytest.importorskip("cuda.bindings")
 from support import BF16, F16, F32, FP8, MXFP4, Rig, assert_same_bits
 
 import mixmul
-from mixmul.hopper.traits import Config
+from mixmul.hopper.configs import fill
+from mixmul.hopper.traits import Config, traits_of
 from mixmul.testing import memory
 from mixmul.testing.trial import legal_configs
 from mixmul.tuning.choice import forced
@@ -32,7 +33,7 @@ def written(device, shape, dtype, call, **configs):
     ("tile_m", "tile_n", "split_k", "sizes", "dtype"),
     [
         (64, 80, 1, (200, 712), BF16),
-        (128, 96, 2, (472,), F16),
+        (128, 80, 2, (472,), F16),
         (192, 96, 1, (712,), BF16),
         (128, 160, 1, (1112,), BF16),
         (128, 144, 1, (459,), F32),
@@ -66,8 +67,7 @@ def test_the_final_sum(hopper, format, fields):
     layer = mixmul.Experts(*rig.random_layer(format, experts, hidden, 256), None, rig.randn(experts, hidden, dtype=F32))
     problem = layer.layer.problems(tokens * top_k)[1]
     config = config_with(rig, problem, **fields)
-    ordinary = config_with(rig, problem, tile_m=config.tile_m, swap_ab=config.swap_ab, fragment_order=False)
-    assert ordinary == Config(*config[:6], 1, config.swap_ab)
+    ordinary = fill(traits_of(problem), Config(*config[:6], 1, config.swap_ab))
 
     x, weights = rig.randn(tokens, hidden), rig.randn(tokens, top_k, dtype=F32)
     ids = rig.maker.integers(0, experts, tokens, top_k, dtype=torch.int32)

@@ -265,12 +265,11 @@ def test_both_operands_of_many_rows_load_straight_to_lds(target, case):
 
 
 @pytest.mark.sweep
-@pytest.mark.parametrize(("case", "last"), [("block", 3), ("a8w4", 2)])
-def test_hoppers_configs_for_the_tuner_fit(case, last):
-    problem, device = problem_for("sm_90", *CASES[case]), typical("sm_90")
-    for config in backend.configs(problem, device)[-last:]:
+def test_hoppers_configs_that_store_by_descriptor_fit():
+    problem, device = problem_for("sm_90", *CASES["block"]), typical("sm_90")
+    for config in backend.configs(problem, device)[-3:]:
         (kernel,) = (k for k in backend.build(problem, config, device, torch.bfloat16) if k.name == "gemm")
-        sharing = 2 if config.stacked or config.tile_m <= 16 else 1
+        sharing = 2 if config.stacked else 1
         assert kernel.spills == 0 and sharing * (kernel.shared + 1024) <= 228 << 10, config
 
 

@@ -90,10 +90,10 @@ def _sums_stay(traits: KernelTraits) -> bool:
 def _gate_up_tiles(traits: KernelTraits) -> Tiles:
     """A tile has the 128 channels that share a scale, so few tokens fill the GPU only by splitting K."""
     n = 128 << traits.gated
-    for split in (2, 4) if traits.dequantizes else (2, 4, 6):
+    for split in (2, 4) if traits.dequantizes else (2, 3, 4, 6):
         yield _tile(8, n, 2, split_k=split)
     if traits.dequantizes:  # Dequantising is quicker with more warps on an SM.
-        for m, split in (8, 1), (8, 2), (16, 1):
+        for m, split in product((8, 16), (1, 2)):
             yield _tile(m, n, 2, SHARED_HALF, split_k=split, ctas_per_sm=2)
     for m in 8, 16, 32, 48, 64, 96, 128:
         yield _tile(m, n, 2)
@@ -109,6 +109,8 @@ def _grouped_tiles(traits: KernelTraits) -> Tiles:
     for m, n in ((8, 256), (16, 256)) if traits.dequantizes else ():
         yield _tile(m, n, 2, SHARED_HALF, ctas_per_sm=2)
     yield _tile(8, 128, 2, SHARED_HALF, ctas_per_sm=2)
+    if traits.dequantizes:
+        yield _tile(8, 384, 3)
     for m in 8, 16, 32, 64, 128:
         yield _tile(m, 256, 2)
     if _sums_stay(traits):
@@ -130,6 +132,7 @@ def _dense_tiles(traits: KernelTraits) -> Tiles:
             yield _tile(m, 64 * warpgroups, warpgroups, SHARED_HALF, split_k=split, store_buffers=0)
         if traits.dequantizes and warpgroups == 2:
             yield _tile(m, 192, 3, split_k=5, store_buffers=0)
+    yield _tile(8, 64, 1, SHARED_HALF, split_k=8, store_buffers=0)
     for m, split in product((32, 64), (1, 2, 4)):
         yield _tile(m, 64, 1, SHARED_HALF, split_k=split)
     yield _tile(32, 128, 2, SHARED_HALF)

@@ -39,7 +39,7 @@ class Config(NamedTuple):
     @property
     def invariant(self) -> bool:
         """Whether it sums as the other invariant configs do: all of K in order, in instructions of the same depth."""
-        return self.split_k == 1 and self.mfma_size != 32 and self.tile_m >= 16
+        return self.split_k == 1 and self.mfma_size != 32
 
 
 def configs(problem: Problem, device: Device) -> list[Config]:
@@ -67,25 +67,15 @@ def configs(problem: Problem, device: Device) -> list[Config]:
     legal.sort(key=lambda config: config != default)
     if problem.op in _DENSE and card.target != "sm_90":
         legal = [_stored_by_descriptor(config, card) for config in legal]
-    more = _for_the_tuner(problem, legal, traits) if card.target == "sm_90" else []
-    return legal + [config for config in more if config.invariant or not problem.batch_invariant]
+    if problem.op in _DENSE and card.target == "sm_90":  # Here that is about as fast, so only a table chooses it.
+        large = [tile for tile in legal if tile.tile_m == 128 and tile.split_k == 1]
+        legal += [tile._replace(store_by_descriptor=True) for tile in large if not tile.persistent]  # that would spill
+    return legal
 
 
 def _stored_by_descriptor(config: Config, card: Card) -> Config:
     suits = config.tile_m >= 64 and config.split_k == 1 and card.target in releases.DESCRIPTORS
     return config._replace(store_by_descriptor=suits)
-
-
-def _for_the_tuner(problem: Problem, ranked: list[Config], traits: KernelTraits) -> list[Config]:
-    """Hopper's configs that the heuristic has no measured rates for. Only a tuned table chooses them."""
-    more = []
-    if problem.op in _DENSE:
-        large = [tile for tile in ranked if tile.tile_m == 128 and tile.split_k == 1]
-        more += [tile._replace(store_by_descriptor=True) for tile in large if not tile.persistent]  # that would spill
-    if traits.words and traits.packed and problem.m <= 16 * problem.groups:
-        # One more K block in flight; and mma.sync, which lacks wgmma's fixed cost, with sixteen warps to an SM.
-        more += [Config(16, 128, 2, True, 4, 4), Config(8, 128, 2, True, 8, 4, waves_per_eu=4)]
-    return more
 
 
 def for_tokens(config: Config, problem: Problem, card: Card, dtype: torch.dtype) -> Config:

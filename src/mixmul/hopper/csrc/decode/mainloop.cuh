@@ -80,7 +80,7 @@ template <bool Wide> struct Operands {
   }
 
   DEVICE Group group(int row, int span) const {
-    Group stored = {halves_of<SCALE_BYTES>(fields[row], 0, span), halves_of<1>(zeros + row, 0, span)};
+    Group stored = group_of(fields[row], zeros + row, 0, span);
 #if WIDE_ROWS
     if (wide[row]) stored.scales = UNIT_SHIFT * 0x10001;
 #endif

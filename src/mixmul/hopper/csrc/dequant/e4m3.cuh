@@ -2,7 +2,7 @@
 constexpr float UNIT = 1;
 
 template <bool Folded> DEVICE void dequantize(const u32* words, Group group, u32* a) {
-  const float scale = from_e8m0(group.scales & 0xFF);
+  const float scale = from_e8m0(group.scales >> 16 * group.half & 0xFF);
   const u32 factor = select_bytes(__float_as_uint(scale), 0, 0x3232);
   UNROLL_FOR (int i = 0; i < 4; ++i) {
     u32 pair = from_e4m3_pair(words[i / 2] >> i % 2 * 16);

@@ -18,9 +18,11 @@ constexpr int SCALE_BYTES = WEIGHT_SCALE == NO_TYPE ? 0 : bytes_of(WEIGHT_SCALE)
 constexpr int MMAS_PER_SPAN = bytes_of(INPUT);
 using Fragment = u32[4 * MMAS_PER_SPAN];  // a span of the thread's two rows
 
-// What a span's elements are scaled by, as stored. Each word has two halves, for its first and its last 16 elements.
+// What a span's elements are scaled by, as stored. `zeros` has its zero point in both halves. `scales` has two
+// neighbouring groups', so that one instruction converts both: the span's is in `half`, or with groups of 16 in each.
 struct Group {
   u32 scales, zeros;
+  int half;
 };
 
 // Every file here defines this, and UNIT: the power of two by which its results must still be multiplied. It writes
@@ -49,6 +51,20 @@ DEVICE u32 both_halves(u32 pair, int half) {
 DEVICE u32 and_or(u32 a, u32 mask, u32 bits) {
   asm("lop3.b32 %0, %0, %1, %2, 0xEA;" : "+r"(a) : "r"(mask), "r"(bits));
   return a;
+}
+// An unsigned code in the low byte of a bfloat16 is that number over 2^133. So one fma makes (code - 2^ZeroBit) *
+// scale, and rounds it once. No bfloat16 holds 2^133, so the results are over CODE_UNIT, and a scale must be under
+// 2^35.
+constexpr bool FMA_CODES = FOLDS && INPUT == BF16 && !ZEROS;
+constexpr float CODE_UNIT = FMA_CODES ? 0x1p40 : 1;
+template <int ZeroBit> DEVICE u32 scaled_codes(u32 codes, int shifted_by, Group group) {
+  constexpr int NEGATIVE = 256;  // The sign lies above the exponent.
+  const auto times_two_to = [&](u32 power) {
+    return both_halves(multiply_halves(group.scales, (127 + power) * 0x00800080), group.half);
+  };
+  const u32 factor = times_two_to(133 - 40 - shifted_by), offset = times_two_to(NEGATIVE + ZeroBit - 40);
+  asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(codes) : "r"(factor), "r"(offset));
+  return codes;
 }
 // The i-th pair of a word's e2m1 codes, over 2^126 (bfloat16) or 2^14 (float16). Their bits go to the sign and round
 // the bottom of the exponent, so that the subnormal code is subnormal there too.
@@ -100,11 +116,13 @@ DEVICE float scale_at(const void* scales, i64 i) {
   else return WEIGHT_SCALE == F32 ? ((const float*)scales)[i] : from_half(WEIGHT_SCALE, ((const u16*)scales)[i]);
 }
 
-// A span's fields of `Bytes` bytes each, out of those of two rows, in the halves of a word.
-template <int Bytes> DEVICE u32 halves_of(const u32* fields, int row, int span) {
-  const int first = (row * GROUPS + 32 * span / GROUP_K) * Bytes, last = first + (GROUP_K == 16) * Bytes;
-  if constexpr (Bytes == 2) return both_halves(fields[first / 4], first / 2 % 2);
-  return select_bytes(fields[first / 4], 0, 0x4040 + first % 4 + last % 4 * 0x100);
+// A span's group, out of the scales and zero points of two rows. Eight-bit tokens' tables need a scale in both halves.
+DEVICE Group group_of(const u32* scales, const u32* zeros, int row, int span) {
+  const int i = row * GROUPS + 32 * span / GROUP_K, low = INPUT == E4M3 ? i : i & ~1, high = INPUT == E4M3 ? i : i | 1;
+  const auto bytes = [](const u32* from, int a, int b) {
+    return select_bytes(from[a / 4], 0, 0x4040 + a % 4 + b % 4 * 0x100);
+  };
+  return {SCALE_BYTES == 1 ? bytes(scales, low, high) : scales[i / 2], ZEROS ? bytes(zeros, i, i) : 0, i % 2};
 }
 
 // All that a thread needs of one K block of a panel of 64 rows.
@@ -124,11 +142,9 @@ struct Panel {
     UNROLL_FOR (int i = 0; 4 * i < 2 * GROUPS * SCALE_BYTES; i += 4) bits |= scales[i];
     return bits;
   }
-  DEVICE Group group(int row, int span) const {
-    return {halves_of<SCALE_BYTES>(scales, row, span), halves_of<1>(zeros, row, span)};
-  }
   DEVICE void dequantize_span(Fragment& a, int span) const {
-    UNROLL_FOR (int row = 0; row < 2; ++row) dequantize<FOLDS>(codes.span(row, span), group(row, span), a + row);
+    UNROLL_FOR (int row = 0; row < 2; ++row)
+      dequantize<FOLDS>(codes.span(row, span), group_of(scales, zeros, row, span), a + row);
     pin(a);
   }
   template <int Spans> DEVICE void dequantize_into(Fragment (&a)[Spans], int first = 0) const {

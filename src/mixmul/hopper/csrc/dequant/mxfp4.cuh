@@ -13,7 +13,7 @@ template <bool Folded> DEVICE void dequantize(const u32* words, Group group, u32
   } else {
     // An all-zero group's shift may be anything, and must not make the factor infinite.
     const u32 bounded = __vminu2(shifts, 11 * 0x10001);
-    const u32 factor = INPUT == F16 ? bounded * 0x400 + 19 * 0x04000400 : bounded * 0x80 + 243 * 0x00800080;
-    UNROLL_FOR (int i = 0; i < 4; ++i) a[2 * i] = multiply_halves(tiny_e2m1(word, i), factor);
+    const u32 factors = INPUT == F16 ? bounded * 0x400 + 19 * 0x04000400 : bounded * 0x80 + 243 * 0x00800080;
+    UNROLL_FOR (int i = 0; i < 4; ++i) a[2 * i] = multiply_halves(tiny_e2m1(word, i), both_halves(factors, group.half));
   }
 }
