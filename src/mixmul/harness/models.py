@@ -99,7 +99,7 @@ def gemm_problems(
 # Attention's fused input, its key-value part alone, the two up-projections and the output; then the shared expert.
 _DEEPSEEK_V3 = (2112, 7168), (576, 7168), (24576, 1536), (32768, 512), (7168, 16384), (4096, 7168), (7168, 2048)
 _WHOLE = (
-    Model("qwen3-30b", 128, 8, 2048, 768),
+    Model("qwen3-30b", 128, 8, 2048, 768, linears=((5120, 2048), (2048, 4096))),
     Model("qwen3-235b", 128, 8, 4096, 1536),
     Model("deepseek-v3", 256, 8, 7168, 2048, linears=_DEEPSEEK_V3),
     Model(
