@@ -100,7 +100,7 @@ def test_main_loop(case, call):
         Case("gemm", FP8, 200, 136, 1184, tile_m=128, tile_n=64, split_k=2),
         NO_ROWS,
         Case("gemm", BF16_ONLY, 300, 328, 416, tile_m=128, tile_n=256, multicast=2),
-        Case("gemm", FP8, 2404, 136, 160, tile_m=128, tile_n=128, multicast=2),  # a whole band, and a short one
+        Case("gemm", FP8, 2404, 136, 160, tile_m=128, tile_n=256, multicast=2),  # a whole band, and a short one
         Case("bmm", FP8, 5, 136, 672, 3, **NARROW),
         Case("bmm", FP8, 132, 72, 288, 2, **NO_ROWS.fields),
     ],
@@ -139,7 +139,8 @@ def test_a_float32_result_is_stored_from_registers():
     "case",
     [
         Case("grouped_gemm", FP8, 60, 328, 416, 40, tile_m=8, tile_n=192, split_k=2),
-        Case("grouped_gemm", FP8, 400, 328, 416, 4, swap_ab=False),
+        Case("grouped_gemm", FP8, 400, 328, 416, 4, tile_n=128, swap_ab=False),
+        Case("grouped_gemm", FP8, 500, 328, 416, 5, tile_n=256, swap_ab=False),  # with whole tiles and short ones
         Case("grouped_gemm", MXFP4, 150, 328, 416, 4, tile_m=64),
     ],
     ids=str,

@@ -24,7 +24,8 @@ def configs(problem: Problem, device: Device) -> list[Config | DecodeConfig]:
     traits = traits_of(problem)
     rows = problem.m / min(problem.groups, problem.m) if traits.grouped else problem.m
     legal: list[Config | DecodeConfig]
-    legal = [c for c in _space(traits) if c.split_k <= -(-problem.k // traits.k_block) and _suits(c, rows, traits)]
+    most_splits = min(-(-problem.k // traits.k_block), device.sms)
+    legal = [c for c in _space(traits) if c.split_k <= most_splits and _suits(c, rows, traits)]
     if problem.op == "down":
         legal = [variant for c in legal if isinstance(c, Config) for variant in _for_down(c, problem)]
     # For the decode kernel, a strip of 8 rows must lie in one scale block.
