@@ -24,9 +24,8 @@ struct Part {
   int warpgroup;
   int panel;  // the first that the thread holds, counted in the tile
   u32 thread;
-  bool has_all_tokens = SWAP_AB;  // else each warpgroup has 64
 
-  DEVICE int first_of_warpgroup() const { return has_all_tokens ? 0 : 64 * warpgroup; }
+  DEVICE int first_of_warpgroup() const { return SWAP_AB ? 0 : 64 * warpgroup; }
   DEVICE int token() const { return first_of_warpgroup() + (SWAP_AB ? 2 * quad(thread) : upper_row(thread)); }
   DEVICE int channel() const { return SWAP_AB ? upper_row(thread) : 2 * quad(thread); }
 };
@@ -253,34 +252,19 @@ DEVICE void store_requantized(const Args& args, const Part& me, const Values& va
   }
 }
 #else
-// Over the two MMA tiles a quad of lanes holds a token's whole block, and so quantises it in registers.
-using Halves = Packed<BF16>[2][2];  // for each of a thread's tokens, and each MMA tile
-
-DEVICE void activate_half(const Args& args, const Part& me, const Values& values, Halves& halves, int half) {
-  const bool loaded = me.panel == 0 || me.tile.panel + me.panel < panels_of(args);
-  UNROLL_FOR (int i = 0; i < 16; ++i) {
-    const int at = register_of(0, i / 8, i % 8 * 2);
-    const u32 pair = to_halves(BF16, activated(args, values, at), activated(args, values, at + 1));
-    ((u32*)halves[i / 8][half].words)[i % 8] = loaded ? pair : 0;
-  }
-}
-
-// In a short tile the second warpgroup hands its half to the first. A warp writes only its own part of its piece.
-DEVICE void join_halves(const Part& me, Halves& halves) {
-  uint4* handed = (uint4*)shared.staging[1][0] + me.thread % 128 / 32 * 128 + lane(me.thread);
-  sync_piece(me);
-  UNROLL_FOR (int i = 0; i < 4; ++i)
-    if (me.warpgroup == 1) handed[32 * i] = halves[i / 2][0].words[i % 2];
-  sync_consumers();
-  UNROLL_FOR (int i = 0; i < 4; ++i) halves[i / 2][1].words[i % 2] = handed[32 * i];
-  sync_consumers();
-}
-
-DEVICE void store_requantized(const Args& args, const Part& me, const Halves& halves) {
-  u32 words[8][2];  // for each 16 channels and each token
+// Over its two MMA tiles a quad of lanes holds a token's whole block, and so quantises it in registers.
+DEVICE void store_requantized(const Args& args, const Part& me, const Values (&values)[MMA_TILES]) {
+  const bool short_block = me.tile.panel + 2 >= panels_of(args);  // Its second half was never loaded.
+  u32 words[8][2];                                                // for each 16 channels and each token
   UNROLL_FOR (int t = 0; t < 2; ++t) {
+    Packed<BF16> halves[2];
+    UNROLL_FOR (int j = 0; j < 16; ++j) {
+      const int at = register_of(0, t, j % 8 * 2);
+      const u32 pair = to_halves(BF16, activated(args, values[j / 8], at), activated(args, values[j / 8], at + 1));
+      ((u32*)halves[j / 8].words)[j % 8] = j >= 8 && short_block ? 0 : pair;
+    }
     uint4 codes[2];
-    requantize<4, 2>(args, me, me.token() + token_step(t), halves[t], codes);
+    requantize<4, 2>(args, me, me.token() + token_step(t), halves, codes);
     // A word has two channels of one eight and two of the next. Neighbours swap, so that each has four in a row.
     UNROLL_FOR (int i = 0; i < 8; ++i) {
       const u32 own = ((const u32*)codes)[i];
@@ -378,30 +362,12 @@ struct Epilogue {
     const auto part = [&](u32 thread) { return Part{info.tile, 0, staged.warpgroup, mma_tile * HELD_PANELS, thread}; };
     if (args.bias.data) scale_channels(args, info, part(fresh_thread()), sums[mma_tile]);
 #if REQUANTIZE
-    if (mma_tile == MMA_TILES - 1) {
-      Halves halves;
-      UNROLL_FOR (int b = 0; b < 2; ++b) activate_half(args, {info.tile, 0, 0, b * HELD_PANELS}, sums[b], halves, b);
-      store_requantized(args, part(fresh_thread()), halves);
-    }
+    if (mma_tile == MMA_TILES - 1) store_requantized(args, part(fresh_thread()), sums);
 #else
     store(args, info, part(TMA_STORE && !SLIVER ? 0 : fresh_thread()),
           sums[mma_tile]);  // A TMA store has `chunk` ready.
 #endif
     if (mma_tile == MMA_TILES - 1) arrive_as_warp(staged.memory.retired[slot]);
-  }
-  // Finishes this warpgroup's MMA tile of a short tile.
-  DEVICE void finish_short(const Args& args, u32 slot, Values& sums) {
-    const TileInfo& info = staged.memory.infos[slot];
-    const Part me = {info.tile, 0, staged.warpgroup, staged.warpgroup * HELD_PANELS, fresh_thread(), true};
-    scale_channels(args, info, me, sums);
-#if REQUANTIZE
-    Halves halves;
-    activate_half(args, me, sums, halves, 0);
-    join_halves(me, halves);
-    if (me.warpgroup == 0) store_requantized(args, me, halves);
-#else
-    store(args, info, me, sums);
-#endif
   }
 #endif
 };

@@ -4,11 +4,7 @@
 using Sums = Values;
 constexpr int MMA_PANELS = MMA_N / 64;
 
-// In a *short* tile, of at most 64 tokens, both warpgroups take those tokens, and each one of the two MMA tiles. Alone,
-// a warpgroup would take nearly as long as a whole tile does, and every other expert ends in such a tile.
-constexpr bool SHARES_SHORT_TILES = GROUPED && WARPGROUPS == 2 && MMA_TILES == 2;
-
-template <bool Short = false> struct KBlock {
+struct KBlock {
   u32 stage;
   float rows[2];  // the scales of the thread's two tokens,
   float4 panels;  // and of the weights
@@ -17,15 +13,13 @@ template <bool Short = false> struct KBlock {
   DEVICE KBlock(const Consumer& c) : stage(c.pipe.index) {
     c.await_stage();
     const float* scales = c.memory.scales[stage][0];
-    UNROLL_FOR (int i = 0; i < 2; ++i) rows[i] = scales[!Short * c.warpgroup * 64 + upper_row() + 8 * i];
-    if constexpr (Short) (float2&)panels = ((const float2*)(scales + TILE_M))[c.warpgroup];
-    else panels = *(const float4*)(scales + TILE_M);
+    UNROLL_FOR (int i = 0; i < 2; ++i) rows[i] = scales[c.warpgroup * 64 + upper_row() + 8 * i];
+    panels = *(const float4*)(scales + TILE_M);
   }
   DEVICE void start(const Consumer& c, int mma_tile, Sums& part) const {
-    const int panel = MMA_PANELS * (Short ? c.warpgroup : mma_tile);
     mma_fence();
     UNROLL_FOR (int j = 0; j < 4; ++j)
-      mma(part, c.tokens(stage, j) + !Short * c.warpgroup * 512, c.weights(stage, panel, j), j > 0);
+      mma(part, c.tokens(stage, j) + c.warpgroup * 512, c.weights(stage, MMA_PANELS * mma_tile, j), j > 0);
     mma_commit();
   }
   // Waits for a tile's MMAs, behind which `Later` more have been started, and adds their part to the sums.
@@ -38,7 +32,7 @@ template <bool Short = false> struct KBlock {
     }
     mma_wait<Later>();
     pin(part);
-    if (Short || mma_tile == MMA_TILES - 1) c.release(stage, BULK_SCALES && !INPUT_E8M0 ? bits_of(factors[0]) : 0);
+    if (mma_tile == MMA_TILES - 1) c.release(stage, BULK_SCALES && !INPUT_E8M0 ? bits_of(factors[0]) : 0);
     UNROLL_FOR (int i = 0; i < MMA_N / 2; ++i) sums[i] = fmaf(part[i], factors[i / 32][i / 2 % 2], First ? 0 : sums[i]);
     pin(sums);
   }
@@ -47,15 +41,15 @@ template <bool Short = false> struct KBlock {
 // `meanwhile(mma_tile)` runs beside that tile's MMAs, and in a `First` K block can still read its old sums. The next K
 // block's wait and scales go beside a second MMA tile's; one wide tile leaves no registers for them.
 template <int Run, bool First = false> DEVICE void multiply_run(Consumer& c, Sums (&sums)[MMA_TILES], auto meanwhile) {
-  KBlock<> next;
+  KBlock next;
   UNROLL_FOR (int i = 0; i < Run; ++i) {
-    const auto k_block = i > 0 && MMA_TILES == 2 ? next : KBlock<>(c);
+    const KBlock k_block = i > 0 && MMA_TILES == 2 ? next : KBlock(c);
     UNROLL_FOR (int b = 0; b < MMA_TILES; ++b) {
       Sums part;
       k_block.start(c, b, part);
       meanwhile(b);
       if (b == MMA_TILES - 1) c.pipe.advance();
-      if (b == 1 && i + 1 < Run) next = KBlock<>(c);
+      if (b == 1 && i + 1 < Run) next = KBlock(c);
       k_block.add<First, 0>(c, b, part, sums[b]);
     }
   }
@@ -63,10 +57,10 @@ template <int Run, bool First = false> DEVICE void multiply_run(Consumer& c, Sum
 
 // A small tile has registers for two parts, so a K block's MMAs start before those of the K block before are added up.
 template <int Run> DEVICE void multiply_ahead(Consumer& c, Sums& sums) {
-  KBlock<> k_blocks[2];
+  KBlock k_blocks[2];
   Sums parts[2];
   UNROLL_FOR (int i = 0; i < Run; ++i) {
-    k_blocks[i % 2] = KBlock<>(c);
+    k_blocks[i % 2] = KBlock(c);
     k_blocks[i % 2].start(c, 0, parts[i % 2]);
     c.pipe.advance();
     if (i > 0) k_blocks[1 - i % 2].add<false, 1>(c, 0, parts[1 - i % 2], sums);
@@ -85,22 +79,6 @@ template <int Run = LONGEST_RUN> DEVICE void multiply_k_blocks(Consumer& c, Sums
     ROLLED_FOR (; left >= Run; left -= Run) run();
   else if (left & Run) run();
   if constexpr (Run > 1) multiply_k_blocks<Run / 2>(c, sums, left);
-}
-
-DEVICE void clear(Sums (&sums)[MMA_TILES]) {
-  UNROLL_FOR (int i = 0; i < MMA_TILES * MMA_N / 2; ++i) sums[i % MMA_TILES][i / MMA_TILES] = 0;
-}
-
-DEVICE void compute_short_tile(const Args& args, Consumer& c, Epilogue& epilogue, u32 slot) {
-  Sums sums = {};
-  ROLLED_FOR (int left = c.k_blocks; left > 0; --left) {
-    const KBlock<true> k_block(c);
-    Sums part;
-    k_block.start(c, 0, part);
-    c.pipe.advance();
-    k_block.add<false, 0>(c, 0, part, sums);
-  }
-  epilogue.finish_short(args, slot, sums);
 }
 
 // A large tile's sums are stored while the next tile's first MMAs run. The other epilogues need too many registers.
@@ -125,13 +103,13 @@ DEVICE void consume(const Args& args, int warpgroup) {
     const Tile& tile = c.memory.infos[slot.index].tile;
     const bool summing = FUSED_SUM && uniform(tile.group) == SUM_TILE;
     const int rows = summing ? 0 : uniform(tile.rows);
-    const bool has_rows = rows > 64 * (SHARES_SHORT_TILES ? 1 : warpgroup);
-    if (has_rows) {
+    if (64 * warpgroup < rows) {
 #if SPLIT_K > 1
       offer_partials(warpgroup);
 #endif
       if constexpr (OVERLAPS) multiply_run<1, true>(c, sums, [&](int mma_tile) { finish_earlier(mma_tile, SPREADS); });
-      else clear(sums);
+      else
+        UNROLL_FOR (int i = 0; i < MMA_TILES * MMA_N / 2; ++i) sums[i % MMA_TILES][i / MMA_TILES] = 0;
       multiply_k_blocks(c, sums, c.k_blocks - OVERLAPS - spreads);
       if (spreads)
         multiply_run<1>(c, sums, [&](int mma_tile) {
@@ -149,16 +127,11 @@ DEVICE void consume(const Args& args, int warpgroup) {
     }
     UNROLL_FOR (int b = 0; b < MMA_TILES; ++b) finish_earlier(b, spreads);
     if (rows == NO_MORE) break;
-    if (has_rows) continue;
+    if (64 * warpgroup < rows) continue;
 #if FUSED_SUM
     if (summing) sum_tile(args, c, tile);
 #endif
-    if (!summing) {
-      if constexpr (SHARES_SHORT_TILES) {
-        compute_short_tile(args, c, epilogue, slot.index);
-        clear(sums);  // Else the compiler keeps the old ones, for which there are no registers.
-      } else c.await_stage(), c.skip_tile();
-    }
+    if (!summing) c.await_stage(), c.skip_tile();
     arrive_as_warp(c.memory.retired[slot.index]);
   }
   epilogue.staged.close();
