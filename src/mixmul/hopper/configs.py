@@ -12,7 +12,7 @@ from mixmul.hopper.traits import SHARED_HALF, SHARED_LIMIT, Config, DecodeConfig
 from mixmul.tuning.problem import HANDICAP, Device, Problem, bucket
 
 MOST_STAGES = 16
-MOST_FUSED_K = 1024
+MOST_FUSED_K, MOST_FUSED_BYTES = 1024, 26e6  # An H100's L2 holds that much that all its SMs read.
 MOST_PAIRS = 64  # for a layer that runs the decode kernel
 RING_BYTES = 81920  # of that kernel at most, so that a CTA of down can start beside one of gate_up
 # Room that is left beside a CTA of gate_up that takes under half.
@@ -27,7 +27,7 @@ def configs(problem: Problem, device: Device) -> list[Config | DecodeConfig]:
     most_splits = min(-(-problem.k // traits.k_block), device.sms)
     legal = [c for c in _space(traits) if c.split_k <= most_splits and _suits(c, rows, traits)]
     if problem.op == "down":
-        legal = [variant for c in legal if isinstance(c, Config) for variant in _for_down(c, problem)]
+        legal = [variant for c in legal if isinstance(c, Config) for variant in _for_down(c, problem, traits)]
     # For the decode kernel, a strip of 8 rows must lie in one scale block.
     if traits.gate_up and problem.m <= MOST_PAIRS and not (traits.straddling and problem.n % 16):
         depth = min(RING_BYTES // (16 * traits.decode_slot_bytes), 4)
@@ -53,11 +53,12 @@ def tiled(problem: Problem, config: Config | DecodeConfig, device: Device) -> Co
     return next(c for c in configs(problem._replace(m=bucket(problem.m)), device) if isinstance(c, Config))
 
 
-def _for_down(c: Config, problem: Problem) -> Iterator[Config]:
+def _for_down(c: Config, problem: Problem, traits: KernelTraits) -> Iterator[Config]:
     """The ways for its rows to reach the final sum."""
     yield (c := c if c.swap_ab else c._replace(store_buffers=0, fragment_order=True))
     # A fused sum reads all of down's input again for each column, so that must stay in L2 too.
-    if c.tile_m >= 64 and c.tile_n == 256 and problem.k <= MOST_FUSED_K:
+    in_l2 = problem.m * (problem.k * traits.token_bytes // traits.k_block + 2 * c.tile_n)
+    if c.tile_m >= 64 and c.tile_n == 256 and problem.k <= MOST_FUSED_K and in_l2 <= MOST_FUSED_BYTES:
         yield c._replace(fused_sum=True)
 
 

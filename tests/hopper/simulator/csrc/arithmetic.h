@@ -62,6 +62,14 @@ i64 high_product(i64 a, i64 b, Type type) {
 }
 COMPUTATION("mul.hi") { INTEGERS(high_product(a, b, type)); }
 COMPUTATION("mad.hi") { INTEGERS(high_product(a, b, type) + c); }
+// Of a's unsigned fields of so many bits, and b's first bytes.
+u64 dot_product(u64 a, u64 b, int bits) {
+  u64 sum = 0;
+  for (int i = 0; i < 32 / bits; ++i) sum += (a >> bits * i & ((1 << bits) - 1)) * (b >> 8 * i & 0xFF);
+  return sum;
+}
+COMPUTATION("dp4a") { INTEGERS(dot_product(a, b, 8) + c); }
+COMPUTATION("dp2a.lo") { INTEGERS(dot_product(a, b, 16) + c); }
 COMPUTATION("div") { s.type().mantissa ? FLOATS(a / b) : INTEGERS(!b ? -1 : type.is_signed ? a / b : u64(a) / b); }
 COMPUTATION("rem") { INTEGERS(!b ? -1 : type.is_signed ? a % b : u64(a) % b); }
 COMPUTATION("fma") { FLOATS(s.type().bits == 32 ? fmaf(a, b, c) : fma(a, b, c)); }

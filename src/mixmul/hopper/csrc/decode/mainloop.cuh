@@ -82,7 +82,7 @@ template <bool Wide> struct Operands {
   DEVICE Group group(int row, int span) const {
     Group stored = group_of(fields[row], zeros + row, 0, span);
 #if WIDE_ROWS
-    if (wide[row]) stored.scales = UNIT_SHIFT * 0x10001;
+    if (wide[row]) stored.scales = UNIT_SHIFTS;
 #endif
     return stored;
   }

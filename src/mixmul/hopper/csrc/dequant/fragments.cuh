@@ -20,6 +20,7 @@ using Fragment = u32[4 * MMAS_PER_SPAN];  // a span of the thread's two rows
 
 // What a span's elements are scaled by, as stored. `zeros` has its zero point in both halves. `scales` has two
 // neighbouring groups', so that one instruction converts both: the span's is in `half`, or with groups of 16 in each.
+// For 8-bit tokens a byte comes alone.
 struct Group {
   u32 scales, zeros;
   int half;
@@ -47,6 +48,9 @@ DEVICE u32 both_halves(u32 pair, int half) {
   asm("mov.b32 %0, {%1, %1};" : "=r"(pair) : "h"(halves[half]));
   return pair;
 }
+// As dot products these run on the multipliers, and spare the integer pipe, which bounds dequantising.
+DEVICE u32 byte_of(u32 word, int i) { return __dp4a(word, 1u << 8 * i, 0u); }
+DEVICE u32 upper_half(u32 word) { return __dp2a_lo(word, 0x100u, 0u); }
 // (a & mask) | bits in one instruction, which the compiler does not find when two operands are constants.
 DEVICE u32 and_or(u32 a, u32 mask, u32 bits) {
   asm("lop3.b32 %0, %0, %1, %2, 0xEA;" : "+r"(a) : "r"(mask), "r"(bits));
@@ -116,13 +120,14 @@ DEVICE float scale_at(const void* scales, i64 i) {
   else return WEIGHT_SCALE == F32 ? ((const float*)scales)[i] : from_half(WEIGHT_SCALE, ((const u16*)scales)[i]);
 }
 
-// A span's group, out of the scales and zero points of two rows. Eight-bit tokens' tables need a scale in both halves.
+// A span's group, out of the scales and zero points of two rows.
 DEVICE Group group_of(const u32* scales, const u32* zeros, int row, int span) {
-  const int i = row * GROUPS + 32 * span / GROUP_K, low = INPUT == E4M3 ? i : i & ~1, high = INPUT == E4M3 ? i : i | 1;
-  const auto bytes = [](const u32* from, int a, int b) {
-    return select_bytes(from[a / 4], 0, 0x4040 + a % 4 + b % 4 * 0x100);
-  };
-  return {SCALE_BYTES == 1 ? bytes(scales, low, high) : scales[i / 2], ZEROS ? bytes(zeros, i, i) : 0, i % 2};
+  const int i = row * GROUPS + 32 * span / GROUP_K;
+  Group group = {0, ZEROS ? select_bytes(zeros[i / 4], 0, 0x4040 + i % 4 * 0x101) : 0, i % 2};
+  if constexpr (SCALE_BYTES != 1) group.scales = scales[i / 2];
+  else if constexpr (INPUT == E4M3) group.scales = byte_of(scales[i / 4], i % 4);
+  else group.scales = select_bytes(scales[i / 4], 0, 0x4140 + i / 2 % 2 * 0x202);
+  return group;
 }
 
 // All that a thread needs of one K block of a panel of 64 rows.

@@ -16,7 +16,9 @@ DEVICE void multiply_width(const Args& args, Consumer& c, const Tile& tile, Tota
 template <int First, int Last> DEVICE void multiply_narrowest(const Args& args, Consumer& c, const Tile& tile, int rows,
                                                               Totals& totals, auto meanwhile) {
   constexpr int MIDDLE = (First + Last) / 32 * 16;
-  if constexpr (First == Last) multiply_width<Last>(args, c, tile, totals, meanwhile);
+  // Each loop takes a third of a second to compile, so the widest tiles have only every other narrow one.
+  constexpr bool SKIPS = TILE_M > 128 && Last <= 96 && Last - First == 16;
+  if constexpr (First == Last || SKIPS) multiply_width<Last>(args, c, tile, totals, meanwhile);
   else if (rows > MIDDLE) multiply_narrowest<MIDDLE + 16, Last>(args, c, tile, rows, totals, meanwhile);
   else multiply_narrowest<First, MIDDLE>(args, c, tile, rows, totals, meanwhile);
 }
