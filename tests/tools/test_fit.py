@@ -1,4 +1,3 @@
-import math
 import statistics
 from pathlib import Path
 
@@ -18,7 +17,7 @@ def test_the_fit_learns_another_cards_rates(tmp_path, monkeypatch, capsys):
     truth = fit.RATES._replace(dram=fit.RATES.dram / 2, split=fit.RATES.split / 4, k_block=fit.RATES.k_block * 2)
     for problem, _ in [each for seed in (0, 1) for each in score.unseen(seed, aot.layouts(card, None))]:
         configs = ops.backend_named("hopper").configs(problem, card)[:5]
-        times = map(math.exp, fit.Sample(problem, card, dict.fromkeys(configs, 1), []).estimates(truth))
+        times = fit.Sample(problem, card, dict.fromkeys(configs, 1), [], 1e3).estimates(truth).tolist()
         candidates = [dumps.Candidate(0, c._asdict(), t, None) for c, t in zip(configs, times, strict=True)]
         candidates.append(dumps.Candidate(0, {"gone": 1}, 0.01, None))
         records[Key(card.name, "hopper", problem)] = dumps.Record(0, 0, 1.0, candidates)

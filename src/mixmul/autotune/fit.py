@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import math
 import statistics
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
+from torch.nn.functional import smooth_l1_loss
 from torch.nn.utils.rnn import pad_sequence
 
 from mixmul.autotune import aot, dumps
@@ -24,13 +27,13 @@ from mixmul.tuning.problem import HANDICAP, Device, Problem
 
 FOLDS = 4
 # Estimates that differ by about this share count as a toss-up, which makes the choice smooth enough to descend on.
-SOFTNESS = 0.03
+SOFTNESS = 0.015
 # What it costs to move a rate by a factor of e, in the summed regrets. Rates that the data says little of stay put.
 PRIOR = 0.03
-# The same for moving a problem's estimate. Regret fixes only the order of the configs that were timed. Free, the level
-# would drift to sharpen the soft choice, and upset the choice against configs that were not, such as the decode kernel.
-ANCHOR = 0.3
-ROUNDS = 6
+# What it costs to misjudge how far a config is from the others, as a share of the fastest's time. Regret alone fixes
+# only their order, and the rates would drift. Errors past NOISE count linearly: a card throttles.
+ACCURACY, NOISE = 0.1, 0.03
+ROUNDS = 12
 
 
 class Sample(NamedTuple):
@@ -41,20 +44,21 @@ class Sample(NamedTuple):
     # Each with its handicap: the heuristic and the tuner prefer batch-invariant ones, and the fit must not undo that.
     configs: dict[Config, float]
     regrets: list[float]
+    fastest: float  # nanoseconds. A layer's are those of both its GEMMs.
 
     @property
     def shape(self) -> str:
         """Samples that agree in this are too alike to test on one what was fitted to the other."""
         return repr(whole_call(self.problem)._replace(m=0))
 
-    def estimates(self, rates: Rates) -> list[float]:
+    def estimates(self, rates: Rates) -> np.ndarray:
+        """In the fastest config's time. The heuristic's arithmetic also takes an array for each rate."""
         traits = traits_of(self.problem)
         times = (nanoseconds(self.problem, traits, c, self.device, rates) * odds for c, odds in self.configs.items())
-        return list(map(math.log, times))
+        return np.array(list(times)) / self.fastest
 
     def regret(self, rates: Rates) -> float:
-        estimates = self.estimates(rates)
-        return self.regrets[estimates.index(min(estimates))]
+        return self.regrets[self.estimates(rates).argmin()]
 
 
 def read(paths: Sequence[Path]) -> list[Sample]:
@@ -69,7 +73,8 @@ def read(paths: Sequence[Path]) -> list[Sample]:
             us = {c: time for c in legal for fields, time in timed if c._field_defaults | fields == c._asdict()}
             handicaps = {config: 1 if config in invariant else HANDICAP for config in us}
             if len(times := [us[config] * handicaps[config] for config in us]) > 1:
-                samples.append(Sample(key.problem, device, handicaps, [time / min(times) - 1 for time in times]))
+                regrets = [time / min(times) - 1 for time in times]
+                samples.append(Sample(key.problem, device, handicaps, regrets, 1e3 * min(times)))
     return samples
 
 
@@ -79,33 +84,31 @@ def fit(samples: Sequence[Sample], start: Rates) -> Rates:
     The heuristic is plain Python, so each round takes its slopes by differences, and descends on that linear model.
     """
 
-    def rates(logs: Tensor) -> Rates:
-        return Rates(*(rate * math.exp(log) for rate, log in zip(start, logs.tolist(), strict=True)))
+    def table(rows: Iterable[ArrayLike], padding: float) -> Tensor:
+        return pad_sequence([torch.tensor(row, dtype=torch.float32) for row in rows], True, padding)
 
-    def table(rows: Sequence[list[float]]) -> Tensor:
-        return pad_sequence([torch.tensor(row, dtype=torch.float64) for row in rows], True, padding_value=1e3)
-
-    def estimates(logs: Tensor) -> Tensor:
-        tried = rates(logs)
-        return table([sample.estimates(tried) for sample in samples])
-
-    # One config that is many times slower should not outweigh all the others.
-    regrets, logs = table([sample.regrets for sample in samples]).clamp(max=1), torch.zeros(len(start)).double()
-    levels = estimates(logs).amin(1)
+    regrets, logs = table((sample.regrets for sample in samples), math.inf), torch.zeros(len(start))
+    timed, weights = regrets.isfinite(), (-regrets / 0.3).softmax(1)  # Configs near the fastest matter most.
+    regrets = regrets.clamp(max=1)  # One that is many times slower should not outweigh all the others.
     for _ in range(ROUNDS):
-        here = estimates(logs)
-        slopes = torch.stack([estimates(logs + 1e-3 * unit) - here for unit in torch.eye(len(logs))], -1) / 1e-3
+        # The present rates, and then those with each one nudged.
+        nudged = np.array(start)[:, None] * np.exp(logs.numpy()[:, None] + 1e-3 * np.eye(len(start), len(start) + 1, 1))
+        estimates = table((np.log(sample.estimates(Rates(*nudged))) for sample in samples), 0)
+        here, slopes = estimates[..., 0], (estimates[..., 1:] - estimates[..., :1]) / 1e-3
         step = torch.zeros_like(logs, requires_grad=True)
         optimizer = torch.optim.Adam([step], lr=0.005)  # So few small steps stay where the linear model holds.
-        for _ in range(60):
-            guesses = here + slopes @ step
-            regret = ((-guesses / SOFTNESS).softmax(1) * regrets).sum()
-            drift = PRIOR * (logs + step).square().sum() + ANCHOR * (guesses.amin(1) - levels).square().sum()
+        for _ in range(40):
+            guesses = (here + slopes @ step).exp()
+            regret = ((-guesses / SOFTNESS).where(timed, -math.inf).softmax(1) * regrets).sum()
+            misses = guesses - regrets
+            misses = smooth_l1_loss(
+                misses, (weights * misses).sum(1, True).expand_as(misses), reduction="none", beta=NOISE
+            )
             optimizer.zero_grad()
-            (regret + drift).backward()
+            (regret + ACCURACY * (weights * misses).sum() + PRIOR * (logs + step).square().sum()).backward()
             optimizer.step()
         logs = logs + step.detach()
-    return Rates(*(float(f"{rate:.3g}") for rate in rates(logs)))
+    return Rates(*(float(f"{rate:.3g}") for rate in np.array(start) * logs.exp().numpy()))
 
 
 def held_out(samples: Sequence[Sample], start: Rates) -> list[float]:

@@ -58,7 +58,7 @@ DEVICE void copy_tokens(const Args& args, Shared& memory, const Tile& tile, int 
                 x_group(tile), memory.full[stage]);
 }
 
-// Eight lanes copy each row. Rows past the tile's end keep old bytes, which reach only columns that are not stored.
+// Eight lanes copy each row. Rows past the tile's end may keep old bytes, which reach no stored column.
 DEVICE void gather_tokens(const Args& args, Shared& memory, const TokenRows& s, int k_block, u32 stage) {
   constexpr int RUN = least(4, TILE_M / 4);  // neighbouring tokens for each eight lanes
   const int first = s.lane_id / 8 * RUN, chunk = s.lane_id % 8;
@@ -75,8 +75,12 @@ DEVICE void gather_tokens(const Args& args, Shared& memory, const TokenRows& s, 
       const u8* at[RUN];
       UNROLL_FOR (int i = 0; i < RUN; ++i) at[i] = from + u64(rows[i]) * args.x_row;
       if (t + 16 < TILE_M) s.rows_from(t + 16 + first, rows);
-      // The swizzle XORs a row's low bits into its chunk, and `first` is a multiple of RUN.
-      UNROLL_FOR (int i = 0; i < RUN; ++i) cp_async<16>((to ^ 16 * i) + (t + i) * 128, at[i], past_k);
+      UNROLL_FOR (int i = 0; i < RUN; ++i) {
+        // A narrow tile does not read its last row again. Every SM's repeats would queue at one line of L2.
+        const bool repeats = TILE_M <= 16 && first + i >= s.tile.rows;
+        // The swizzle XORs a row's low bits into its chunk, and `first` is a multiple of RUN.
+        cp_async<16>((to ^ 16 * i) + (t + i) * 128, at[i], past_k || repeats);
+      }
     }
   }
 }
