@@ -99,7 +99,7 @@ def launch(
         maps["weight_map"] = TensorMap(
             w.data.address, 1, (k * traits.weight_bits // 8, n, groups), strides, (width, 64)
         )
-    if tma_tokens(traits, config):
+    if tma_tokens(traits, config) and not (x.float_type and mma_input(problem.input_format)):
         shape = k * x.data.dtype.itemsize, m, 1 if traits.grouped else groups
         maps["token_map"] = TensorMap(x.data.address, 1, shape, (*x_strides,), (128, config.tile_m))
         if not traits.grouped and m % config.tile_m:

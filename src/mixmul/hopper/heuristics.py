@@ -18,56 +18,55 @@ class Rates(NamedTuple):
 
     # The start, and what adds to it if the CTA cannot start beside the kernel before, if its own CTAs leave no room
     # for the next kernel's, or if it shares an SM in a layer.
-    launch: float = 1170
-    unhidden_start: float = 81.7
-    crowded_start: float = 981
-    shared_sm_start: float = 282
-    tight_start: float = 892  # for clusters of more than two CTAs that nearly fill the GPU
+    launch: float = 1300
+    unhidden_start: float = 40.8
+    crowded_start: float = 718
+    shared_sm_start: float = 248
+    tight_start: float = 359  # for clusters of more than two CTAs that nearly fill the GPU
     # Memory
-    dram: float = 8030
-    l2: float = 18200
-    overlap: float = 1.59  # The power of `_longest` over a whole GEMM.
-    lockstep: float = 0.362  # CTAs that start together share their reads of L2, so idle SMs relieve it only in part.
-    sm_dram: float = 179
-    sm_l2: float = 157
-    dram_latency: float = 338
-    latency: float = 670  # of a load from L2: the pipeline must hold that much
-    reread: float = 1.46  # what each further narrow chunk of tokens adds to the weights' time
-    wide_reread: float = 0.134  # what all further wide ones add
-    idle_sm: float = 0.431  # CTAs that take several narrow tiles, and leave SMs idle, land unevenly.
+    dram: float = 6080
+    l2: float = 24800
+    overlap: float = 1.39  # the power of `_longest` over a whole GEMM
+    lockstep: float = 0.191  # CTAs that start together share their reads of L2, so idle SMs relieve it only in part.
+    sm_dram: float = 302
+    sm_l2: float = 149
+    dram_latency: float = 161
+    latency: float = 739  # of a load from L2: the pipeline must hold that much
+    reread: float = 0.643  # what each further narrow chunk of tokens adds to the weights' time
+    wide_reread: float = 0.055  # what all further wide ones add
+    idle_sm: float = 0.178  # CTAs that take several narrow tiles, and leave SMs idle, land unevenly.
     # A K block of one warpgroup that has the SM to itself: fixed, for each column, and for each panel to dequantise.
-    k_block: float = 109
-    lone_column: float = 1.37
-    lone_unswapped: float = 8.58
-    lone_dequantizing: float = 80.2
+    k_block: float = 65.4
+    lone_column: float = 1.14
+    lone_unswapped: float = 7.81
+    lone_dequantizing: float = 88
     # What each panel adds to a K block when all warpgroups are busy.
-    column: float = 1.31
-    scaled_column: float = 0.406
-    unswapped_column: float = 1.43
-    ahead_column: float = 1.3  # the same, with two K blocks in flight
-    triple_column: float = 1.31  # with three warpgroups
-    shared_panel: float = 19.8
-    dequantizing: float = 66.1
+    column: float = 1.08
+    scaled_column: float = 0.389
+    unswapped_column: float = 1.3
+    overlapped_column: float = 1.19  # the same, with two K blocks in flight or with three warpgroups
+    shared_panel: float = 32.5
+    dequantizing: float = 81.1
     # What a sliver adds to a K block, and multicast to one of several panels.
-    sliver: float = 7.77
-    multicast: float = 52.5
+    sliver: float = 8.52
+    multicast: float = 57.2
     # The end of a tile.
-    tile: float = 459
-    stored_value: float = 3.37
-    unused_value: float = 23  # of a tile that is wider than its tokens
-    last_value: float = 15.2  # Nothing hides the last tile's stores.
-    split: float = 313
-    split_value: float = 14.3
-    unswapped_split: float = 980
-    extra_round: float = 0.399  # that a varying number of tiles needs
+    tile: float = 472
+    stored_value: float = 1.92
+    unused_value: float = 24.7  # of a tile that is wider than its tokens
+    last_value: float = 20.1  # Nothing hides the last tile's stores.
+    split: float = 351
+    split_value: float = 9.37
+    unswapped_split: float = 702
+    extra_round: float = 0.308  # that a varying number of tiles needs
     # The final sum after down: its bytes a nanosecond as a launch and when fused, and what fusing adds to the start.
-    final_sum: float = 2930
-    fused_sum: float = 4780
-    fused_start: float = 8440
+    final_sum: float = 2150
+    fused_sum: float = 2540
+    fused_start: float = 7740
     # The decode kernel: its start, a K block of a panel to dequantise, and what a repeated expert costs again in down.
-    decode_start: float = 823
-    decode_dequantizing: float = 1.19
-    decode_repeat: float = 1.38
+    decode_start: float = 959
+    decode_dequantizing: float = 1.43
+    decode_repeat: float = 1.26
 
 
 RATES = Rates()
@@ -133,12 +132,10 @@ def nanoseconds(
         else r.lone_column * size * width + r.lone_dequantizing * dequantizing
     )
     column = r.column * size + r.scaled_column * traits.block_scales
-    unswapped = r.triple_column if c.warpgroups == 3 else r.ahead_column if c.tile_n <= 128 else r.unswapped_column
-    panel = (
-        width * unswapped
-        if not c.swap_ab
-        else width * column + (r.dequantizing * dequantizing if dequantizing else r.shared_panel)
-    )
+    if c.swap_ab:
+        panel = width * column + (r.dequantizing * dequantizing if dequantizing else r.shared_panel)
+    else:  # A tile with few tokens takes as long, since its loads set the pace.
+        panel = c.tile_m * (r.overlapped_column if c.tile_n <= 128 else r.unswapped_column)
     token_bytes = 128 * size * (c.tile_m if tma_tokens(traits, c) else width)
     fetching = crowding * (panels * traits.panel_bytes + token_bytes) / r.sm_l2
     k_block = _longest(chain, crowding * panels * panel, r.latency / (c.stages - 1), fetching)

@@ -203,8 +203,8 @@ def store_warps(traits: KernelTraits, c: Config) -> int:
 
 
 def tma_tokens(traits: KernelTraits, c: Config) -> bool:
-    """Few or scattered tokens are gathered instead, which needs no descriptor."""
-    return not traits.gate_up and c.tile_m > (48 if traits.grouped else 16)
+    """Unless the kernel quantises them. Scattered tokens are gathered instead, and so are a group's few."""
+    return not traits.grouped or (not traits.gate_up and c.tile_m > 48)
 
 
 def shared_bytes(traits: KernelTraits, c: Config) -> int:
@@ -269,7 +269,7 @@ def parameters(traits: KernelTraits, c: Config, source: str, fusion: str) -> dic
         "source": source,
         "fusion": fusion,
         "store_warps": store_warps(traits, c),
-        "tma_tokens": tma_tokens(traits, c),
+        "tma_tokens": tma_tokens(traits, c) and fusion == "READY",
         "tma_store": not traits.grouped and c.store_buffers > 0,
         "producer_registers": producer,
         "consumer_registers": consumer,

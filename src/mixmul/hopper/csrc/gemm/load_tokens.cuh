@@ -4,6 +4,7 @@
 // those. So whatever can be worked out once for a tile is, and a K block costs as few instructions as it can.
 constexpr int PER_LANE = ceil_div(TILE_M, 32);
 constexpr bool GATHERS = FUSION == READY && !TMA_TOKENS;
+static_assert(GROUPED || !GATHERS);
 
 DEVICE int x_group(const Tile& tile) { return GROUPED ? 0 : tile.group; }
 
@@ -65,7 +66,7 @@ DEVICE void gather_tokens(const Args& args, Shared& memory, const TokenRows& s, 
   UNROLL_FOR (int half = 0; half < K_BLOCK_BYTES / 128; ++half) {
     const u32 column = k_block * K_BLOCK_BYTES + half * 128 + chunk * 16;
     const bool past_k = column >= args.k * bytes_of(INPUT);
-    const u8* from = args.x + x_group(s.tile) * args.x_group + (past_k ? 0 : column);
+    const u8* from = args.x + (past_k ? 0 : column);
     asm("" : "+l"(from));  // Kept whole, each row's address is one instruction.
     const u32 to = address(memory.tokens[stage]) + half * TILE_M * 128 + swizzled(first, chunk);
     u32 rows[RUN];
