@@ -147,3 +147,11 @@ def test_kernels_that_differ_only_in_generated_text_are_not_taken_for_one_anothe
         for w in weights
     )
     assert not set(first) & set(second)
+
+
+def test_a_layer_is_built_with_the_top_k_of_few_tokens_and_of_many():
+    problem = problem_of("down", MAIN[0], 8)
+    rule = route.Rule(problem.groups, 2, "softmax", 1, 1, True, 1.0)
+    built = backend.build(problem, backend.configs(problem, H200)[0], H200, torch.bfloat16)
+    routes = [each for each in built if each.name == "mixmul_route"]
+    assert sorted(routes) == sorted(rule.kernel(tokens, False).built() for tokens in (1, 32768))

@@ -67,7 +67,9 @@ def test_quantised_arguments_and_out(dynamic, device):
     assert counter.frame_count <= 2
 
 
-def test_tokens_take_their_global_scales_along(device):
+def test_tokens_take_their_global_scales_along(backend, device):
+    if backend == "hopper":
+        pytest.skip("Hopper leaves these tokens to Triton")
     gate_up, down = (mixmul.quantize(torch.randn(E, n, H, device=device) / 8, "nvfp4") for n in (2 * H, H))
     experts, w = mixmul.Experts(gate_up, down, input_format="nvfp4_row"), down[0]
 

@@ -46,7 +46,9 @@ def reads(name: str, weight_format: str, input_format: str | None, device: Devic
 
 def build(problem: Problem, config: Config | DecodeConfig, device: Device, dtype: torch.dtype) -> list[Built]:
     if problem.op in ("gate_up", "down") or isinstance(config, DecodeConfig):
-        return [*moe.build(problem, config, device, dtype), top_k.kernel(top_k.lane_experts(problem.groups)).built()]
+        each = top_k.lane_experts(problem.groups)
+        routes = [top_k.kernel(each, False, by_warp) for by_warp in {False, each > 0}]
+        return [*moe.build(problem, config, device, dtype), *(kernel.built() for kernel in routes)]
     return gemms.build(problem, config, dtype)
 
 
