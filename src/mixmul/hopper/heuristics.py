@@ -70,6 +70,9 @@ class Rates(NamedTuple):
 
 
 RATES = Rates()
+# Past so many multiply-adds a GEMM's own power sets the clock, and multicast, which saves reads of L2, takes this share
+# of the time. A tuner's rivals share one clock, so no dump shows it.
+SUSTAINED, COOLER = 6e11, 0.95
 
 
 @lru_cache(1024)
@@ -148,6 +151,7 @@ def nanoseconds(
             r.split + r.split_value * c.mma_tiles * c.tile_m / 2 if c.swap_ab else r.unswapped_split * (panels + 1)
         )
     work = rounds * (-(-k_blocks // c.split_k) * k_block + ending)
+    work *= COOLER if c.multicast > 1 and problem.groups * problem.m * problem.n * problem.k > SUSTAINED else 1
 
     weights = problem.groups * used * problem.n / 64 * k_blocks * traits.panel_bytes
     if c.tile_m <= 32 and not traits.grouped:
