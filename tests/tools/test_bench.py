@@ -297,8 +297,7 @@ def test_a_page_shows_each_format_with_its_default_activations():
     assert page.splitlines()[1:-1] == ["| Weights | Layer, 16 |", "| --- | --: |", "| mxfp4 | 2.50 |"]
 
 
-@pytest.mark.skipif(not (ROOT / docs.RESULTS).exists(), reason="there is no result file")
 @pytest.mark.parametrize("page", docs.PAGES)
 def test_the_docs_show_the_committed_results(page):
     text = (ROOT / page).read_text(encoding="utf-8")
-    assert docs.filled(text, results.load(ROOT / docs.RESULTS)) == text, "run python -m mixmul.bench.docs"
+    assert docs.current(ROOT, page) == text, "run python -m mixmul.bench.docs"

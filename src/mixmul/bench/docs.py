@@ -1,6 +1,6 @@
-"""Rewrites the figures in this repository's pages from the committed result file: `python -m mixmul.bench.docs`.
+"""Rewrites the figures in this repository's pages from the committed results: `python -m mixmul.bench.docs`.
 
-What lies between `<!-- results:NAME -->` and `<!-- /results -->` is replaced. NAME is a suite, or `origin`,
+What lies between `<!-- RUN:NAME -->` and `<!-- /RUN -->` is replaced from docs/RUN.json. NAME is a suite, or `origin`,
 `summary` or `losses`.
 """
 
@@ -17,7 +17,8 @@ from mixmul.bench.results import HEADLINES, OURS, Results, Row
 from mixmul.formats import PAIRS
 from mixmul.harness.cases import Case
 
-RESULTS, PICTURE, PAGES = "docs/results.json", "docs/speed.png", ("README.md", "docs/speed.md")
+RUNS = "results", "results-h100", "results-triton"  # The picture shows the first.
+PICTURE, PAGES = "docs/speed.png", ("README.md", "docs/speed.md", "docs/cards.md")
 _SUMMARY: dict[str, Callable[[Case], bool]] = {
     "MoE layer, 1 token": lambda c: c.suite == "moe" and c.tokens == 1,
     "MoE layer, 16 and 128 tokens": lambda c: c.suite == "moe" and c.tokens in (16, 128),
@@ -29,7 +30,6 @@ _SUMMARY: dict[str, Callable[[Case], bool]] = {
     "Untuned dense GEMMs, drawn at random": lambda c: c.suite == "random" and c.kind == "gemm",
 }
 _LONGEST = 24  # rows. Of a longer suite, a page shows the worst few.
-_MARKED = re.compile(r"(<!-- results:([\w-]+) -->\n).*?(<!-- /results -->)", re.DOTALL)
 
 
 def _table(header: Sequence[str], lines: Sequence[Sequence[str]], labels: int) -> str:
@@ -94,18 +94,26 @@ def _section(found: Results, name: str) -> str:
     return special[name](found) if name in special else _suite(found, name)
 
 
-def filled(page: str, found: Results) -> str:
-    return _MARKED.sub(lambda marks: f"{marks[1]}{_section(found, marks[2])}\n{marks[3]}", page)
+def filled(page: str, found: Results, run: str = RUNS[0]) -> str:
+    marked = re.compile(rf"(<!-- {run}:([\w-]+) -->\n).*?(<!-- /{run} -->)", re.DOTALL)
+    return marked.sub(lambda marks: f"{marks[1]}{_section(found, marks[2])}\n{marks[3]}", page)
+
+
+def current(root: Path, page: str) -> str:
+    """A page's text, with the figures of every run."""
+    text = (root / page).read_text(encoding="utf-8")
+    for run in RUNS:
+        text = filled(text, results.load(root / "docs" / f"{run}.json"), run)
+    return text
 
 
 def rewrite(root: Path) -> None:
     from mixmul.bench import plot
 
-    found = results.load(root / RESULTS)
     for page in PAGES:
         with files.replacing(root / page) as partial:
-            partial.write_text(filled((root / page).read_text(encoding="utf-8"), found), encoding="utf-8")
-    plot.draw(found, root / PICTURE, list(HEADLINES))
+            partial.write_text(current(root, page), encoding="utf-8")
+    plot.draw(results.load(root / "docs" / f"{RUNS[0]}.json"), root / PICTURE, list(HEADLINES))
 
 
 if __name__ == "__main__":
