@@ -231,7 +231,7 @@ FAULTS = {
         THROUGH, "mma_wait<1>();\n    if (k > 0)", "if (k > 0)", "changed under the wgmma"
     ),
     "gathered tokens have no proxy fence": planted(
-        THROUGH, "cp_async_wait<0>();\n      fence_proxy_async();", "cp_async_wait<0>();", "no proxy fence"
+        LAYER, "cp_async_wait<0>();\n      fence_proxy_async();", "cp_async_wait<0>();", "no proxy fence"
     ),
     "partial sums are sent too soon": planted(
         SPLIT, "shared.partials_empty.wait(parity);", "", "wrong|mbarrier|deadlock"
