@@ -8,7 +8,7 @@ import torch
 
 import mixmul
 from mixmul import QTensor
-from mixmul.ops import overlap
+from mixmul.ops import dispatch, overlap
 
 
 def ones(*shape, dtype=torch.float32, device="cpu"):
@@ -216,3 +216,25 @@ def test_overlap_is_judged_exactly_for_random_views():
         else:
             overlap.claim(out, x=x)
     assert len(verdicts) == 3
+
+
+@pytest.mark.parametrize("format", ["int4_1x32_bf16", "int8_1x128_bf16"])
+def test_a_bfloat16_scale_past_the_limit_is_refused_when_loaded_for_hopper(format, monkeypatch):
+    good, bad = q(8, 128, format=format), q(8, 128, format=format)
+    good.scale[3], bad.scale[3] = 2.0**34, -(2.0**35)
+    assert mixmul.Linear(bad).weight.scale.equal(bad.scale)
+    monkeypatch.setattr(dispatch, "layout_on", lambda *args: "hopper16")
+    linear = mixmul.Linear(good)
+    state = linear.state_dict() | {"weight_scale": bad.scale}
+    for load in mixmul.preshuffle, mixmul.Linear, linear.load_weight:
+        with pytest.raises(ValueError, match=r"scale of 2\^35"):
+            load(bad)
+    for assign in False, True:
+        with pytest.raises(RuntimeError, match=r"scale of 2\^35"):
+            linear.load_state_dict(state, assign=assign)
+    assert linear.weight.plain().scale.equal(good.scale)
+    # Memory that is yet to be loaded may hold anything.
+    unloaded = mixmul.Linear(QTensor.empty((8, 128), format, "meta"))
+    unloaded._apply(lambda part: torch.full_like(part, 2.0**40 if part.is_floating_point() else 0, device="cpu"))
+    unloaded.load_weight(good)
+    assert unloaded.weight.plain().scale.equal(good.scale)

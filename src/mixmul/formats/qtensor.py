@@ -71,13 +71,14 @@ class QTensor:
     def empty(
         shape: Sequence[int], format: str, device: torch.device | str | None = None, zero: bool = False
     ) -> QTensor:
-        """A plain, contiguous, uninitialised tensor. With `zero`, INT4 has zero points."""
+        """A plain, contiguous tensor whose data is uninitialised. With `zero`, INT4 has zero points."""
         spec = format_named(format)
         spec.check_shape("shape", shape)
         if zero and spec.extra != "zero":
             raise ValueError(f"zero is True, but {format} has no zero points")
         data = torch.empty(spec.data_shape(shape), dtype=spec.data_dtype, device=device)
-        scale = data.new_empty(spec.scale_shape(shape), dtype=spec.scale_dtype)
+        make = data.new_zeros if spec.scale_dtype == torch.bfloat16 else data.new_empty  # Loading checks their range.
+        scale = make(spec.scale_shape(shape), dtype=spec.scale_dtype)
         return QTensor.wrap(data, scale, format, shape, PLAIN, spec.empty_extra(data, shape, zero))
 
     @property

@@ -54,7 +54,7 @@ class QuantizedModule(Module):
         """Checks the buffers, lays the weights out for the device that they are on, and remembers what a call needs."""
         for name, (_, _, pairing) in self._forms.items():
             checks.weight(name, w := self._weight(name))
-            self._hold(name, w, pairing)
+            self._hold(name, w, pairing, filled=False)
         self._seen, self._ready = list(self._buffers.values()), self._constants()
 
     def _constants(self) -> Any:
@@ -88,10 +88,16 @@ class QuantizedModule(Module):
         w.extra, w.kinds = held[f"_{name}_extra"], self._kinds.get(name)
         return w
 
-    def _hold(self, name: str, w: QTensor, pairing: Pairing | None, copy: bool = False) -> None:
-        """With `copy`, no memory of `w` is kept. Laying it out has often made that copy already."""
+    def _hold(self, name: str, w: QTensor, pairing: Pairing | None, copy: bool = False, filled: bool = True) -> None:
+        """With `copy`, no memory of `w` is kept. Laying it out has often made that copy already.
+
+        Unless `filled`, `w` may hold anything, as it does after `to_empty`, so its values are not checked.
+        """
         given = {part.untyped_storage().data_ptr() for part in w.parts if copy}
-        w = ops.laid_out(w, self._input_format, pairing).by_row().map(Tensor.contiguous)
+        laid = ops.laid_out(w, self._input_format, pairing)
+        if filled:
+            checks.scale_range(name, w, laid.layout)
+        w = laid.by_row().map(Tensor.contiguous)
         w = w.map(lambda part: part.clone() if given and part.untyped_storage().data_ptr() in given else part)
         self._forms[name] = tuple(w.shape), w.layout, pairing
         self._kinds[name] = tuple((part.dtype, tuple(part.shape)) for part in w.parts)
@@ -162,6 +168,7 @@ class QuantizedModule(Module):
             raise ValueError(
                 "the module is on the meta device; call to_empty first, or load a state dict with assign=True"
             )
+        checks.scale_range(name, w, held.layout)
 
     def _overwrite(self, name: str, w: QTensor, first: int = 0) -> None:
         """Writes `w` over a weight, from `first` on its first axis: in place, so that a CUDA graph reads it."""

@@ -47,6 +47,17 @@ def weight(name: str, w: QTensor) -> None:
             tensor(f"{name}'s {label}", part, (dtype,), shape, device, "its data")
 
 
+def scale_range(name: str, w: QTensor, layout: str) -> None:
+    """Whether `w` may be loaded into `layout`. It synchronises. Hopper's `scaled_codes` sets the limit."""
+    limited = w.scale.dtype == torch.bfloat16 and w.spec.block_k and not w.has_zeros and layout.startswith("hopper16")
+    readable = w.layout == PLAIN and not w.scale.is_meta
+    if limited and readable and (w.scale.isfinite() & (w.scale.abs() >= 2.0**35)).any():
+        raise ValueError(
+            f"{name} has a scale of 2^35 or more, which Hopper's kernels cannot apply to {w.format}; "
+            'load and run it under mixmul.backend("triton")'
+        )
+
+
 def activations(
     x: Tensor | QTensor, weight_format: str, input_format: str | None, device: torch.device, beside: str
 ) -> tuple[tuple[int, ...], str | None]:

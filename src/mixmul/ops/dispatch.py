@@ -105,7 +105,9 @@ def layer_target(layer: Layer) -> Target:
 def preshuffle(w: QTensor, input_format: str | None = "auto") -> QTensor:
     """`w` in the order that its device's kernel reads; `plain()` restores it. For loading: it may synchronise."""
     checks.weight("w", w)
-    return laid_out(w, paired_input(w.format, input_format))
+    laid = laid_out(w, paired_input(w.format, input_format))
+    checks.scale_range("w", w, laid.layout)
+    return laid
 
 
 def laid_out(w: QTensor, input_format: str | None, pairing: Pairing | None = None) -> QTensor:
