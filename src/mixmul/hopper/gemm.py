@@ -41,10 +41,15 @@ class Weight(NamedTuple):
 
 def kernel(problem: Problem, config: Config, source: torch.dtype | None, out: torch.dtype) -> Kernel:
     """`source` is the type of x, if the kernel reads it as floats."""
-    traits, fusion, config = traits_of(problem), "READY", for_tokens(problem, config, source)
-    if source is not None and (quantized := mma_input(problem.input_format)):
-        fusion = "QUANTIZE_BLOCKS" if quantized.block_k else "QUANTIZE_ROWS"
-    return _kernel(traits, config, TYPES[source or torch.bfloat16], fusion, TYPES[out])
+    config, fusion = for_tokens(problem, config, source), _fusion(problem, source)
+    return _kernel(traits_of(problem), config, TYPES[source or torch.bfloat16], fusion, TYPES[out])
+
+
+def _fusion(problem: Problem, source: torch.dtype | None) -> str:
+    """How the kernel itself quantises its tokens: `FUSION` in csrc/gemm/parameters.cuh."""
+    if source is None or (quantized := mma_input(problem.input_format)) is None:
+        return "READY"
+    return "QUANTIZE_BLOCKS" if quantized.block_k else "QUANTIZE_ROWS"
 
 
 @cache
@@ -99,7 +104,7 @@ def launch(
         maps["weight_map"] = TensorMap(
             w.data.address, 1, (k * traits.weight_bits // 8, n, groups), strides, (width, 64)
         )
-    if tma_tokens(traits, config) and not (x.float_type and mma_input(problem.input_format)):
+    if tma_tokens(traits, config) and _fusion(problem, x.float_type) == "READY":
         shape = k * x.data.dtype.itemsize, m, 1 if traits.grouped else groups
         maps["token_map"] = TensorMap(x.data.address, 1, shape, (*x_strides,), (128, config.tile_m))
         if not traits.grouped and m % config.tile_m:

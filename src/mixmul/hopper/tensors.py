@@ -55,10 +55,8 @@ class Scratch:
     size = 0
 
     def take(self, dtype: torch.dtype, *shape: int, strides: Sequence[int] = ()) -> Placeholder:
-        address, strides = (
-            Address(SCRATCH, self.size),
-            strides or [math.prod(shape[i + 1 :]) for i in range(len(shape))],
-        )
+        address = Address(SCRATCH, self.size)
+        strides = strides or [math.prod(shape[i + 1 :]) for i in range(len(shape))]
         self.size += -(-max(map(operator.mul, shape, strides)) * dtype.itemsize // 256) * 256
         return Placeholder(address, dtype, tuple(strides))
 

@@ -127,8 +127,8 @@ def adopt(configs: Mapping[Key, Config]) -> None:
     """For the tuner: until the next call, these configs lie over every table."""
     _adopted.clear()
     _adopted.update(configs)
-    for cached in explain, _at_step, _ranked:
-        cached.cache_clear()
+    explain.cache_clear()
+    _at_step.cache_clear()
     _forget()
 
 

@@ -1,6 +1,8 @@
 // Element types, small tensors, and loading and storing floats of any type.
 enum Type { F32, BF16, F16, E4M3, INT8, E2M1, INT4, E8M0, I32, I64, NO_TYPE };
-constexpr int bytes_of(Type type) { return type == F32 ? 4 : type == BF16 || type == F16 ? 2 : 1; }
+constexpr int bytes_of(Type type) {
+  return type == I64 ? 8 : type == F32 || type == I32 ? 4 : type == BF16 || type == F16 ? 2 : 1;
+}
 DEVICE float infinity() { return __uint_as_float(0x7F800000); }
 DEVICE float not_a_number() { return __uint_as_float(0x7FFFFFFF); }
 
@@ -47,8 +49,8 @@ struct Array {
 
 // A whole model passes through L2 between two uses of a layer's map or bias. So a CTA asks for it before it waits.
 DEVICE void prefetch(const Array& array, u32 size) {
-  const u32 first = 128 * threadIdx.x, each = array.type == I64 ? 8 : array.type == I32 ? 4 : bytes_of(array.type);
-  if (array.data && first < size * each) prefetch_line((const u8*)array.data + first);
+  const u32 first = 128 * threadIdx.x;
+  if (array.data && first < size * bytes_of(array.type)) prefetch_line((const u8*)array.data + first);
 }
 
 // Scales, float32 or e8m0, with any strides.
