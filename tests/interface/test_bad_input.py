@@ -222,19 +222,24 @@ def test_overlap_is_judged_exactly_for_random_views():
 def test_a_bfloat16_scale_past_the_limit_is_refused_when_loaded_for_hopper(format, monkeypatch):
     good, bad = q(8, 128, format=format), q(8, 128, format=format)
     good.scale[3], bad.scale[3] = 2.0**34, -(2.0**35)
-    assert mixmul.Linear(bad).weight.scale.equal(bad.scale)
+    elsewhere = mixmul.Linear(bad)
     monkeypatch.setattr(dispatch, "layout_on", lambda *args: "hopper16")
     linear = mixmul.Linear(good)
     state = linear.state_dict() | {"weight_scale": bad.scale}
     for load in mixmul.preshuffle, mixmul.Linear, linear.load_weight:
         with pytest.raises(ValueError, match=r"scale of 2\^35"):
             load(bad)
+        with pytest.raises(ValueError, match=r"scale of 2\^35"):
+            load(bad.in_layout("triton_rows_run2"))
+    with pytest.raises(ValueError, match=r"scale of 2\^35"):
+        elsewhere._apply(torch.clone)  # as `cuda` moves it
+    assert elsewhere.state_dict()["weight_scale"].equal(bad.scale)
     for assign in False, True:
         with pytest.raises(RuntimeError, match=r"scale of 2\^35"):
             linear.load_state_dict(state, assign=assign)
     assert linear.weight.plain().scale.equal(good.scale)
     # Memory that is yet to be loaded may hold anything.
-    unloaded = mixmul.Linear(QTensor.empty((8, 128), format, "meta"))
-    unloaded._apply(lambda part: torch.full_like(part, 2.0**40 if part.is_floating_point() else 0, device="cpu"))
-    unloaded.load_weight(good)
-    assert unloaded.weight.plain().scale.equal(good.scale)
+    for unloaded in mixmul.Linear(QTensor.empty((8, 128), format, "meta")), elsewhere:
+        unloaded._apply(lambda part: torch.full_like(part, 0x7070 if part.dtype == torch.int16 else 0, device="cpu"))
+        unloaded.load_weight(good)
+        assert unloaded.weight.plain().scale.equal(good.scale)

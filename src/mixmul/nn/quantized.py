@@ -54,7 +54,7 @@ class QuantizedModule(Module):
         """Checks the buffers, lays the weights out for the device that they are on, and remembers what a call needs."""
         for name, (_, _, pairing) in self._forms.items():
             checks.weight(name, w := self._weight(name))
-            self._hold(name, w, pairing, filled=False)
+            self._hold(name, w, pairing)
         self._seen, self._ready = list(self._buffers.values()), self._constants()
 
     def _constants(self) -> Any:
@@ -88,15 +88,11 @@ class QuantizedModule(Module):
         w.extra, w.kinds = held[f"_{name}_extra"], self._kinds.get(name)
         return w
 
-    def _hold(self, name: str, w: QTensor, pairing: Pairing | None, copy: bool = False, filled: bool = True) -> None:
-        """With `copy`, no memory of `w` is kept. Laying it out has often made that copy already.
-
-        Unless `filled`, `w` may hold anything, as it does after `to_empty`, so its values are not checked.
-        """
+    def _hold(self, name: str, w: QTensor, pairing: Pairing | None, copy: bool = False) -> None:
+        """With `copy`, no memory of `w` is kept. Laying it out has often made that copy already."""
         given = {part.untyped_storage().data_ptr() for part in w.parts if copy}
         laid = ops.laid_out(w, self._input_format, pairing)
-        if filled:
-            checks.scale_range(name, w, laid.layout)
+        checks.scale_range(name, w, laid.layout)
         w = laid.by_row().map(Tensor.contiguous)
         w = w.map(lambda part: part.clone() if given and part.untyped_storage().data_ptr() in given else part)
         self._forms[name] = tuple(w.shape), w.layout, pairing
@@ -106,7 +102,15 @@ class QuantizedModule(Module):
         self.register_buffer(f"_{name}_extra", w.extra, persistent=False)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        before = {name: self._weight(name).scale for name in self._forms}
         super()._apply(fn, recurse)
+        for name, old in before.items():
+            new = self._weight(name).scale
+            if new is old or new.is_meta or not new.dtype == old.dtype == torch.bfloat16:
+                continue
+            if old.is_meta or not new.view(torch.int16).to(old.device).equal(old.view(torch.int16)):
+                # It was not moved. What `to_empty` leaves there must not fail the check of its range.
+                new.masked_fill_(new.abs() >= checks.SCALE_LIMIT, 0)
         self._settle()
         return self
 

@@ -10,6 +10,7 @@ from mixmul.formats import PLAIN, QTensor, paired_input
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 ANY_FLOAT = (*FLOATS, torch.float64)
 INTEGERS = (torch.int32, torch.int64)
+SCALE_LIMIT = 2.0**35  # of a bfloat16 group scale in Hopper's `scaled_codes`
 
 
 def tensor(
@@ -48,10 +49,14 @@ def weight(name: str, w: QTensor) -> None:
 
 
 def scale_range(name: str, w: QTensor, layout: str) -> None:
-    """Whether `w` may be loaded into `layout`. It synchronises. Hopper's `scaled_codes` sets the limit."""
-    limited = w.scale.dtype == torch.bfloat16 and w.spec.block_k and not w.has_zeros and layout.startswith("hopper16")
-    readable = w.layout == PLAIN and not w.scale.is_meta
-    if limited and readable and (w.scale.isfinite() & (w.scale.abs() >= 2.0**35)).any():
+    """Whether `w` may be loaded into `layout`. It synchronises."""
+    limited = (
+        w.spec.scale_dtype == torch.bfloat16 and w.spec.block_k and not w.has_zeros and layout.startswith("hopper16")
+    )
+    if not limited or w.layout == layout or w.scale.is_meta:
+        return
+    scale = w.plain().scale
+    if (scale.isfinite() & (scale.abs() >= SCALE_LIMIT)).any():
         raise ValueError(
             f"{name} has a scale of 2^35 or more, which Hopper's kernels cannot apply to {w.format}; "
             'load and run it under mixmul.backend("triton")'
