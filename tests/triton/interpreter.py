@@ -82,8 +82,9 @@ def fma_bf16x2(*words):
 
 def permute(low, high, selectors):
     """Each nibble chooses one of eight bytes, or with its top bit, copies of that byte's sign."""
-    source, nibbles = np.stack([low, high], -1).view(np.int8), [int(selectors[0]) >> 4 * i & 15 for i in range(4)]
-    return np.stack([source[:, n & 7] >> (7 if n & 8 else 0) for n in nibbles], -1).view(np.uint32)[:, 0]
+    source, nibbles = np.stack([low, high], -1).view(np.int8), selectors[:, None] >> np.arange(0, 16, 4) & 15
+    chosen = np.take_along_axis(source, nibbles & 7, 1)
+    return np.where(nibbles & 8, chosen >> 7, chosen).view(np.uint32)[:, 0]
 
 
 PTX = {
@@ -91,6 +92,7 @@ PTX = {
     "mov.b16": np.copy,
     "and.b32": np.bitwise_and,
     "shl.b32": np.left_shift,
+    "mad.lo.u32": lambda a, b, c: a * b + c,
     "prmt.b32": permute,
     "lop3.b32": lambda a, b, c, table: {0xEA: a & b | c}[table[0]],
     "max.bf16x2": lambda *words: np.fmax(*(word.copy().view(ml_dtypes.bfloat16) for word in words)).view(np.uint32),
@@ -157,13 +159,14 @@ def every_scale(format, device):
         w.scale[253:255] = 127
     else:
         w.extra.fill_(1)
-    return wrong_share(w, device)
+    return max(wrong_share(w, device), wrong_share(w, device, 8))  # Few tokens have a loop for small scales.
 
 
-def wrong_share(w, device):
+def wrong_share(w, device, tokens=32):
     want, got = w.dequantize().T, torch.empty(32, 256)
     laid_out = w.in_layout(backend.layout(w.format, None, device, None))
-    backend.gemm(torch.eye(32, dtype=torch.bfloat16), laid_out, None, got, Numerics(None))
+    for x, rows in zip(torch.eye(32, dtype=torch.bfloat16).split(tokens), got.split(tokens), strict=True):
+        backend.gemm(x, laid_out, None, rows, Numerics(None))
     return 1 - float(torch.isclose(got, want, 0, 0, equal_nan=True).float().mean())
 
 

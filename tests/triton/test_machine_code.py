@@ -114,9 +114,11 @@ def problem_for(target, op, weight, inputs, m, groups, k=4096):
     return Problem(op, weight, inputs, layout, m, 4096, k, groups, zeros=weight == "int4_1x128_f16")
 
 
-def build(target, *case, k=4096, dtype=torch.bfloat16):
+def build(target, *case, k=4096, dtype=torch.bfloat16, eight=False):
+    """With the first config that has eight tokens in a tile, or the first that has more."""
     problem, device = problem_for(target, *case, k), typical(target)
-    built = aot.gemm_kernels(problem, backend.configs(problem, device)[0], device, dtype)
+    config = next(config for config in backend.configs(problem, device) if (config.tile_m == 8) == eight)
+    built = aot.gemm_kernels(problem, config, device, dtype)
     return {kernel.name: kernel for kernel in built}
 
 
@@ -301,6 +303,16 @@ def test_no_wgmma_reads_registers_while_the_next_k_block_is_dequantised(case):
     code = kernels("sm_90", case)["gemm"].asm["ttgir"]
     after_the_last = code[code.rindex("ttng.warp_group_dot ") :]
     assert "pendings = 0" in after_the_last[: after_the_last.index("scf.yield")]
+
+
+@on(["sm_80", "sm_89", "sm_90"], "a8w4", "nvfp4", "int4")
+def test_six_tiles_of_eight_tokens_share_an_sms_registers(target, case):
+    kernel = build(target, *CASES[case], eight=True)["gemm"]
+    built, loop = machine.built(kernel), main_loop(kernel)
+    assert re.fullmatch("mma.sync.*bf16.*", built.instruction)
+    assert built.registers <= 80 and built.spills == 0 and built.shared <= 37 << 10
+    if case == "a8w4":  # With small scales, one product makes a pair of weights, and an instruction takes four pairs.
+        assert count("HMUL2|HFMA2.BF16", loop) == 4 * count("HMMA", loop)
 
 
 @on(TARGETS, "others")

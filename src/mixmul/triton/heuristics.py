@@ -39,7 +39,7 @@ class Config(NamedTuple):
     @property
     def invariant(self) -> bool:
         """Whether it sums as the other invariant configs do: all of K in order, in instructions of the same depth."""
-        return self.split_k == 1 and self.mfma_size != 32
+        return self.split_k == 1 and self.mfma_size != 32 and self.tile_m >= 16
 
 
 def configs(problem: Problem, device: Device) -> list[Config]:
@@ -86,7 +86,8 @@ def for_tokens(config: Config, problem: Problem, card: Card, dtype: torch.dtype)
     rows = 32 if card.target in ("sm_80", "sm_86", "sm_89", "gfx942") else 64
     # Triton 3.6 crashes while it pipelines two of Blackwell's instructions that share such tokens.
     stages = 1 if card.target == "sm_100" and config.subtiles == 2 else config.stages
-    return config._replace(tile_m=min(max(config.tile_m, 16), rows // config.subtiles), stages=stages)
+    config = config._replace(tile_m=16, waves_per_eu=0) if config.tile_m == 8 else config
+    return config._replace(tile_m=min(config.tile_m, rows // config.subtiles), stages=stages)
 
 
 def by_descriptor(problem: Problem, config: Config, card: Card) -> bool:
@@ -132,6 +133,9 @@ def _nvidia_tiles(card: Card, traits: KernelTraits) -> list[Config]:
         roomy = card.tensor_memory and traits.w_element != "int8" and not traits.promote  # sums stay in tensor memory
         return [*tiles, Config(128 if roomy else 64, 128, 2, False, 8, 4)]
     tiles += [Config(64, 128, 1, True, 8, 3)]
+    if traits.words and traits.run and not card.tensor_memory:  # Dequantising bounds these, so many warps share an SM.
+        waves = 5 if traits.x_stage == "k_block" else 6
+        tiles += [Config(8, 128 // subtiles, subtiles, True, 4, 4, waves_per_eu=waves) for subtiles in (1, 2)]
     if card.target.startswith("sm_8") and traits.promote:
         tiles += [Config(32, 128, 2, True, 8, 3)]
     if hopper or not traits.promote:

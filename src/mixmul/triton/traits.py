@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any, Literal
 
@@ -122,6 +122,11 @@ class Tile(KernelTraits):
     in_turn: bool  # the subtiles' partial sums must share their registers
     dies: int
     isa: str
+    small_scales: bool = False  # the kernel has found all of this tile's e8m0 scales under 2
+
+    @property
+    def with_small_scales(self) -> Tile:
+        return replace(self, small_scales=True)
 
     @property
     def tile_n(self) -> int:

@@ -18,6 +18,11 @@ _SCALED_PAIR = tl.constexpr("""{
     .reg .b32 zero, unit, scale; mov.b32 zero, 0x80008000; mov.b32 unit, 0x7E807E80; mov.b32 scale, {$2, $2};
     fma.rn.bf16x2 $0, $1, unit, zero; fma.rn.bf16x2 $0, $0, scale, zero;
 }""")
+# The same for scales under 2, which have room for the 2^126 in their exponents.
+_SMALL_E8M0_PAIR = tl.constexpr("{ .reg .b32 a; prmt.b32 a, $1, 0x0, $2; mad.lo.u32 $0, a, 0x80, 0x3F003F00; }")
+_SMALL_SCALED_PAIR = tl.constexpr("""{
+    .reg .b32 zero, scale; mov.b32 zero, 0x80008000; mov.b32 scale, {$2, $2}; fma.rn.bf16x2 $0, $1, scale, zero;
+}""")
 # Two e8m0 bytes in the places of bfloat16's exponents. Byte 0 must become 2^-127, and 255, which is infinity, NaN.
 _E8M0_PAIR = tl.constexpr("""{
     .reg .b32 zero, least; mov.b32 zero, 0x80008000; mov.b32 least, 0x00400040;
@@ -92,8 +97,13 @@ def mxfp4(codes: tl.tensor, scales: tl.tensor, DTYPE: tl.constexpr, T: tl.conste
     if T.nvidia:
         # Four scales that come as one word are converted two at a time: bytes 0 and 2, then 1 and 3.
         block = tl.arange(0, 4)[:, None] if T.scale_words else 0
-        two = tl.where(block % 2 == 0, scales << 7, scales >> 1) & 0x7F807F80
-        two = tl.inline_asm_elementwise(_E8M0_PAIR, "=r,r", [two], tl.int32, True, 1)
+        if T.small_scales:
+            two = tl.inline_asm_elementwise(
+                _SMALL_E8M0_PAIR, "=r,r,r", [scales, 0x4240 + block % 2 * 0x101], tl.int32, True, 1
+            )
+        else:
+            two = tl.where(block % 2 == 0, scales << 7, scales >> 1) & 0x7F807F80
+            two = tl.inline_asm_elementwise(_E8M0_PAIR, "=r,r", [two], tl.int32, True, 1)
         return _e2m1_pairs(codes, two >> (block // 2 * 16), T)
     elif T.isa == "gfx950":
         return _converted(codes, as_float(scales << 23), "mixmul_mxfp4_pair")
@@ -131,7 +141,8 @@ def _tiny_e2m1(words: tl.tensor, T: tl.constexpr) -> tl.tensor:
 def _e2m1_pairs(words: tl.tensor, scales: tl.tensor, T: tl.constexpr) -> tl.tensor:
     """The low half of each int32 of `scales` is a bfloat16."""
     operands = _tiny_e2m1(words, T), scales.to(tl.int16)
-    return _halves(tl.inline_asm_elementwise(_SCALED_PAIR, "=r,r,h", operands, tl.int32, True, 1), tl.bfloat16)
+    ASM: tl.constexpr = _SMALL_SCALED_PAIR if T.small_scales else _SCALED_PAIR
+    return _halves(tl.inline_asm_elementwise(ASM, "=r,r,h", operands, tl.int32, True, 1), tl.bfloat16)
 
 
 @core.extern

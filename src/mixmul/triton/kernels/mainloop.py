@@ -17,6 +17,7 @@ from mixmul.triton.kernels.operands import (
     load_tokens,
     load_weights,
     nvfp4_scales,
+    scales_are_small,
     zero_points,
 )
 
@@ -135,23 +136,17 @@ def _add(total: tl.tensor, zero: tl.tensor, turn: tl.tuple, w: Rows, scales: tl.
 
 
 @triton.jit
-def main_loop(x: Rows, subtiles: tl.tuple, first: tl.tensor, end: tl.tensor, k: tl.tensor, T: tl.constexpr) -> tl.tuple:
-    """Each subtile's sum over these K blocks, of which there is at least one."""
-    # float16 lacks the range of a weight times its e8m0 scale, and bfloat16 the precision of a float16 token.
-    TWO_PARTS: tl.constexpr = T.w_stage == "elements" and T.w_e8m0 and x.data.dtype.element_ty == tl.float16
-    ROWS: tl.constexpr = 2 * T.tile_m if TWO_PARTS else T.tile_m
-    SHAPE: tl.constexpr = (T.subtile_n, ROWS) if T.swap_ab else (ROWS, T.subtile_n)
-    zero = tl.zeros(SHAPE, tl.int32 if T.x_element == "int8" else tl.float32)
-    sums = [zero.to(tl.float32) if T.promote else zero for _ in subtiles]
-    if T.promote and T.method == "scaled" and T.tensor_memory:
-        zero += _hidden_zero(x)  # Triton 3.6 cannot start Blackwell's scaled instruction from a constant
-    ahead = _scales(x, subtiles, first, True, T)
+def _add_k_blocks(
+    sums: tl.tuple, zero: tl.tensor, operands: tl.tuple, first: tl.tensor, end: tl.tensor, T: tl.constexpr
+) -> tl.tuple:
+    x, subtiles, k = operands
+    ahead = _scales(x, subtiles, first, first < end, T)
     for k_block in range(first, end):
         # The compiler prefetches only what feeds the instruction, so scales are fetched a K block ahead here.
         x_scale, w_scales = ahead
         ahead = _scales(x, subtiles, k_block + 1, k_block + 1 < end, T)
         tokens = load_tokens(x, k_block, k, T)
-        turn = _in_two_parts(tokens) if TWO_PARTS else tokens, x, k_block, k
+        turn = _in_two_parts(tokens) if zero.numel > T.tile_m * T.subtile_n else tokens, x, k_block, k
         total = _add(sums[0], zero, turn, subtiles[0], (x_scale, w_scales[0]), T)
         if T.subtiles == 1:
             sums = [total]
@@ -163,4 +158,25 @@ def main_loop(x: Rows, subtiles: tl.tuple, first: tl.tensor, end: tl.tensor, k: 
             # wgmma reads converted weights from registers while it runs. Triton would leave it running as the next K
             # block's are written to those registers. A use of the last sum makes it wait.
             sums = [pinned(sums[0])] if T.subtiles == 1 else [sums[0], pinned(sums[1])]
+    return sums
+
+
+@triton.jit
+def main_loop(x: Rows, subtiles: tl.tuple, first: tl.tensor, end: tl.tensor, k: tl.tensor, T: tl.constexpr) -> tl.tuple:
+    """Each subtile's sum over these K blocks, of which there is at least one."""
+    # float16 lacks the range of a weight times its e8m0 scale, and bfloat16 the precision of a float16 token.
+    TWO_PARTS: tl.constexpr = T.w_stage == "elements" and T.w_e8m0 and x.data.dtype.element_ty == tl.float16
+    ROWS: tl.constexpr = 2 * T.tile_m if TWO_PARTS else T.tile_m
+    SHAPE: tl.constexpr = (T.subtile_n, ROWS) if T.swap_ab else (ROWS, T.subtile_n)
+    zero = tl.zeros(SHAPE, tl.int32 if T.x_element == "int8" else tl.float32)
+    sums = [zero.to(tl.float32) if T.promote else zero for _ in subtiles]
+    if T.promote and T.method == "scaled" and T.tensor_memory:
+        zero += _hidden_zero(x)  # Triton 3.6 cannot start Blackwell's scaled instruction from a constant
+    # Dequantising bounds a tile of few tokens, and MXFP4 with ordinary scales gives the same bits with less of it.
+    if T.scale_words and T.tile_m == 8:
+        # One loop after the other, of which one is empty. Under an `if`, each would get shared memory of its own.
+        middle = tl.where(scales_are_small(subtiles, first, end, T), end, first)
+        sums = _add_k_blocks(sums, zero, (x, subtiles, k), first, middle, tl.constexpr(T.with_small_scales))
+        first = middle
+    sums = _add_k_blocks(sums, zero, (x, subtiles, k), first, end, T)
     return [_parts_summed(total, T) for total in sums] if TWO_PARTS else sums

@@ -231,6 +231,19 @@ def element_scales(rows: Rows, k_block: tl.tensor, k: tl.tensor, WEIGHTS: tl.con
 
 
 @triton.jit
+def scales_are_small(subtiles: tl.tuple, first: tl.tensor, end: tl.tensor, T: tl.constexpr) -> tl.tensor:
+    """Whether all preshuffled e8m0 scales of these K blocks are under 2, so that no byte has its top bit."""
+    SHAPE: tl.constexpr = (32, T.subtile_n)  # so many K blocks at a time
+    bits = tl.zeros(SHAPE, tl.int32)
+    for base in range(first, end, 32):
+        k_blocks = tl.minimum(base + tl.arange(0, 32), end - 1).to(tl.int64)[:, None]
+        for p in tl.static_range(tl.constexpr(T.subtiles)):
+            starts = _as(subtiles[p].scale + k_blocks * subtiles[p].scale_k, tl.int32)
+            bits |= tl.load(starts + tl.arange(0, T.subtile_n))
+    return tl.max((bits & -0x7F7F7F80 != 0).to(tl.int32)) == 0  # 0x80808080
+
+
+@triton.jit
 def nvfp4_scales(rows: Rows, k_block: tl.tensor, k: tl.tensor, WEIGHTS: tl.constexpr, T: tl.constexpr) -> tl.tensor:
     """[rows, 8]: the bytes of the weights' or the tokens' scales, for the scaled instruction."""
     blocks = tl.arange(0, 8)[None, :]
