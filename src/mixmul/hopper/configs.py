@@ -97,6 +97,8 @@ def _gate_up_tiles(traits: KernelTraits) -> Tiles:
     if traits.dequantizes:  # Dequantising is quicker with more warps on an SM.
         for m, split in product((8, 16), (1, 2)):
             yield _tile(m, n, 2, SHARED_HALF, split_k=split, ctas_per_sm=2)
+    for m in 32, 64:  # for a rank with few experts
+        yield _tile(m, n, 2, split_k=2)
     for m in 8, 16, 32, 48, 64, 96, 128:
         yield _tile(m, n, 2)
     if _sums_stay(traits):
@@ -113,6 +115,8 @@ def _grouped_tiles(traits: KernelTraits) -> Tiles:
     yield _tile(8, 128, 2, SHARED_HALF, ctas_per_sm=2)
     if traits.dequantizes:
         yield _tile(8, 384, 3)
+    for m in 32, 64:
+        yield _tile(m, 192, 3)
     for m in 8, 16, 32, 64, 128:
         yield _tile(m, 256, 2)
     if _sums_stay(traits):

@@ -18,55 +18,55 @@ class Rates(NamedTuple):
 
     # The start, and what adds to it if the CTA cannot start beside the kernel before, if its own CTAs leave no room
     # for the next kernel's, or if it shares an SM in a layer.
-    launch: float = 1300
-    unhidden_start: float = 40.8
-    crowded_start: float = 718
-    shared_sm_start: float = 248
-    tight_start: float = 359  # for clusters of more than two CTAs that nearly fill the GPU
+    launch: float = 3070
+    unhidden_start: float = 25
+    crowded_start: float = 518
+    shared_sm_start: float = 182
+    tight_start: float = 350  # for clusters of more than two CTAs that nearly fill the GPU
     # Memory
-    dram: float = 6080
-    l2: float = 24800
-    overlap: float = 1.39  # the power of `_longest` over a whole GEMM
-    lockstep: float = 0.191  # CTAs that start together share their reads of L2, so idle SMs relieve it only in part.
-    sm_dram: float = 302
+    dram: float = 6780
+    l2: float = 23900
+    overlap: float = 1.55  # the power of `_longest` over a whole GEMM
+    lockstep: float = 0.135  # CTAs that start together share their reads of L2, so idle SMs relieve it only in part.
+    sm_dram: float = 431
     sm_l2: float = 149
-    dram_latency: float = 161
-    latency: float = 739  # of a load from L2: the pipeline must hold that much
-    reread: float = 0.643  # what each further narrow chunk of tokens adds to the weights' time
-    wide_reread: float = 0.055  # what all further wide ones add
-    idle_sm: float = 0.178  # CTAs that take several narrow tiles, and leave SMs idle, land unevenly.
+    dram_latency: float = 112
+    latency: float = 749  # of a load from L2: the pipeline must hold that much
+    reread: float = 0.894  # what each further narrow chunk of tokens adds to the weights' time
+    wide_reread: float = 0.0408  # what all further wide ones add
+    idle_sm: float = 0.125  # CTAs that take several narrow tiles, and leave SMs idle, land unevenly.
     # A K block of one warpgroup that has the SM to itself: fixed, for each column, and for each panel to dequantise.
-    k_block: float = 65.4
-    lone_column: float = 1.14
-    lone_unswapped: float = 7.81
-    lone_dequantizing: float = 88
+    k_block: float = 67.6
+    lone_column: float = 1.04
+    lone_unswapped: float = 6.89
+    lone_dequantizing: float = 85.3
     # What each panel adds to a K block when all warpgroups are busy.
-    column: float = 1.08
-    scaled_column: float = 0.389
-    unswapped_column: float = 1.3
-    overlapped_column: float = 1.19  # the same, with two K blocks in flight or with three warpgroups
-    shared_panel: float = 32.5
-    dequantizing: float = 81.1
+    column: float = 1.09
+    scaled_column: float = 0.356
+    unswapped_column: float = 1.28
+    overlapped_column: float = 1.17  # the same, with two K blocks in flight or with three warpgroups
+    shared_panel: float = 31.2
+    dequantizing: float = 76.1
     # What a sliver adds to a K block, and multicast to one of several panels.
-    sliver: float = 8.52
-    multicast: float = 57.2
+    sliver: float = 8.28
+    multicast: float = 51.4
     # The end of a tile.
-    tile: float = 472
-    stored_value: float = 1.92
-    unused_value: float = 24.7  # of a tile that is wider than its tokens
-    last_value: float = 20.1  # Nothing hides the last tile's stores.
-    split: float = 351
-    split_value: float = 9.37
-    unswapped_split: float = 702
-    extra_round: float = 0.308  # that a varying number of tiles needs
+    tile: float = 633
+    stored_value: float = 2.01
+    unused_value: float = 28  # of a tile that is wider than its tokens
+    last_value: float = 22.8  # Nothing hides the last tile's stores.
+    split: float = 315
+    split_value: float = 12.3
+    unswapped_split: float = 723
+    extra_round: float = 0.158  # that a varying number of tiles needs
     # The final sum after down: its bytes a nanosecond as a launch and when fused, and what fusing adds to the start.
-    final_sum: float = 2150
-    fused_sum: float = 2540
-    fused_start: float = 7740
+    final_sum: float = 1140
+    fused_sum: float = 1270
+    fused_start: float = 7100
     # The decode kernel: its start, a K block of a panel to dequantise, and what a repeated expert costs again in down.
-    decode_start: float = 959
-    decode_dequantizing: float = 1.43
-    decode_repeat: float = 1.26
+    decode_start: float = 817
+    decode_dequantizing: float = 1.27
+    decode_repeat: float = 1.47
 
 
 RATES = Rates()
