@@ -43,6 +43,18 @@ def test_no_race_over_many_waves(rig, format, op, m, n, k, groups):
     rig.verify(rig.trial(op, (format, auto(format)), m, n, k, groups), launches=rig.size(10, 1))
 
 
+@main_formats
+@pytest.mark.parametrize("used", [range(3), range(3, 6), range(2, 4)], ids=str)
+def test_down_reads_no_row_before_gate_up_has_stored_it(rig, format, used):
+    """It may start on the first half of the experts while gate_up still runs. Here either half can be empty."""
+    layer, tokens = rig.maker.layer(format, auto(format), 6, rig.size(2080, 160), 640)
+    experts = mixmul.Experts(*layer[:4], activation=layer.activation)
+    for count in rig.size((40, 1500), (5,)):
+        x, (ids, weights) = tokens(count), rig.routing(count, 2, len(used))
+        ids += used.start
+        rig.layer(experts, x, ids, weights, exact.layer_result(layer, x, ids, weights)[0])
+
+
 @pytest.mark.parametrize("k_blocks", [1, 2, 3, 5, 27])
 @pytest.mark.parametrize("format", ["fp8_row", "int8_row", FP8, "fp8_128x128_e8m0"])
 def test_no_race_when_results_leave_during_the_next_tile(rig, format, k_blocks):
@@ -178,6 +190,17 @@ def test_wide_range_of_scales(rig, op, small, large):
     x = rig.stored(x.view(m, 1, k) if op == "bmm" else x.view(m, k), auto(MXFP4))
     w = rig.stored(torch.full((n, k) if op == "gemm" else (1, n, k), 1.5), MXFP4, scale)
     rig.gemm(op, x, w, 48 * (scale[:, 1] + scale[:, 6]), *[rig.tensor([m])] * (op == "grouped_gemm"))
+
+
+def test_one_large_mxfp4_scale_anywhere_in_a_tile(rig):
+    """The first 256 rows have only scales under 2. Each later 256 have one more, where one of the tokens meets it."""
+    k, columns = 4384, [0, 2100, 4096, 4383]
+    scale = (2.0 ** -(torch.arange(256 * 5) % 126))[:, None].repeat(1, k // 32)
+    for row, column, large in zip([256, 577, 900, 1279], columns, [2, 4, 8, 2.0**100], strict=True):
+        scale[row, column // 32] = large
+    w = mixmul.preshuffle(rig.stored(torch.full((len(scale), k), -1.5), MXFP4, scale), input_format=None)
+    x = rig.tensor(torch.arange(k) == torch.tensor(columns)[:, None], BF16)
+    assert_close(mixmul.gemm(x, w, input_format=None, out_dtype=F32), -1.5 * scale[:, [c // 32 for c in columns]].T)
 
 
 def test_wide_range_of_scales_in_a_layer(rig):

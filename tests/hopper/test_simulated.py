@@ -63,6 +63,7 @@ SPLIT = Case("gemm", FP8, 5, 456, 2208, tile_m=8, tile_n=64, split_k=2)
 NO_ROWS = Case("gemm", FP8, 132, 136, 1184, tile_m=64, tile_n=64, multicast=2)
 DECODE = Case("gate_up", FP8, 6, 320, 1184, 5, top_k=3, warpgroups=4)
 LAYER = Case("gate_up", FP8, 60, 320, 672, 5, top_k=3, tile_m=16)
+HEAD_START = Case("gate_up", FP8, 40, 1280, 288, 4, top_k=2, tile_m=16)  # whose down claims its tiles
 FUSED_SUM = Case("down", FP8, 150, 800, 160, 4, top_k=3, tile_m=64, fused_sum=True)
 
 
@@ -115,7 +116,7 @@ def test_clusters_and_batches(case):
     "case",
     [
         Case("gemm", FP8, 100, 616, 416, tile_m=64, tile_n=80),
-        Case("gemm", FP8, 300, 456, 416, tile_m=128, tile_n=144),
+        Case("gemm", FP8, 299, 456, 1184, tile_m=128, tile_n=144),
         Case("gemm", FP8, 190, 456, 416, tile_m=192),
     ],
     ids=str,
@@ -164,6 +165,11 @@ def kinds(programs):
                 (Case("gate_up", NVFP4, 6, 320, 672, 5, top_k=3, warpgroups=4), "decode_gate_up decode_down"),
                 (Case("gate_up", FP8, 3, 320, 1184, 5, top_k=3, tile_m=8, split_k=2), "gate_up grouped moe_finalize"),
                 (LAYER, "sort_quantize gate_up grouped moe_finalize"),
+                (HEAD_START, "sort_quantize gate_up grouped moe_finalize"),
+                (
+                    Case("gate_up", MXFP4, 200, 320, 672, 4, top_k=2, tile_m=64, split_k=2),
+                    "sort_quantize gate_up grouped moe_finalize",
+                ),
                 (
                     Case("gate_up", FP8, 400, 512, 288, 4, top_k=2, swap_ab=False),
                     "sort_quantize gate_up grouped moe_finalize",
@@ -240,6 +246,16 @@ FAULTS = {
         NO_ROWS, "MULTICAST > 1 && tile.rows == 0", "false", "deadlock"
     ),
     "down does not wait for gate_up": planted(DECODE, "await_previous_kernel();\n  token.load", "token.load", "wrong"),
+    "down starts before its first groups are stored": planted(
+        HEAD_START, "await_count(args.head_start.stored_ctas, args.head_start.ctas);", "", "wrong"
+    ),
+    "gate_up counts tiles that it has not stored": planted(
+        LAYER,
+        "shared.retired[slot.index].wait(slot.phase ^ 1);\n  if (lane() == 0) count",
+        "if (lane() == 0) count",
+        "wrong",
+    ),
+    "down does not wait for its later groups": planted(HEAD_START, "      await_the_rest(args);", "", "wrong"),
     "rows are summed before they are stored": planted(
         FUSED_SUM, "await_count(args.stored_tiles + tile.panel / PANELS, tiles);", "", "wrong"
     ),

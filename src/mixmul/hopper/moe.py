@@ -35,9 +35,9 @@ class Buffers:
         self.sorted, self.tallies = is_sorted(call, first), tallies
         second = _for_call(second, call, self.sorted)
         self.configs = {"gate_up": first, "down": second}
-        # The next tile of each GEMM, and then with a fused sum the stored tiles of each column.
+        # The next tile of each GEMM, the head start's count, and with a fused sum the stored tiles of each column.
         columns = -(-hidden // second.tile_n)
-        self.counter_count = 2 + second.fused_sum * columns
+        self.counter_count = 3 + second.fused_sum * columns
         self.counters = scratch.take(torch.int32, self.counter_count)
         self.counts, self.order = scratch.take(torch.int32, call.first.groups), scratch.take(torch.int32, call.pairs)
 
@@ -58,6 +58,11 @@ class Buffers:
             self.activated = Tokens(scratch.take(half, call.pairs, inner))
         if format is None:
             self.intermediate = self.activated
+
+        # `HeadStart` in csrc/gemm/pipeline.cuh. gate_up fills in its CTAs. It gains nothing if tiles are dealt out.
+        self.head_start: Arguments = {}
+        if self.sorted and self.intermediate is self.activated and _claims(call.second, second):
+            self.head_start = {"groups": call.first.groups // 2, "stored_ctas": self.counters.address + 8}
 
         grain = second.tile_n if second.fused_sum else 32 if second.fragment_order else 8
         self.rows = scratch.take(row_type(call.out.dtype), call.pairs, -(-hidden // grain) * grain)  # down's result
@@ -105,7 +110,9 @@ def gate_up(call: Call, b: Buffers) -> Launch:
     """Gathers each expert's tokens, multiplies, and applies the activation. The result is in sorted order."""
     out = b.activated.data._replace(dtype=intermediate_type(call.first, call.x.data.dtype))
     others = {**_grouping(call, b, call.first), **call.gating, "out_scales": tensors.scales(b.activated.scale, 1)}
-    return gemm.launch(call.first, b.configs["gate_up"], call.device, call.gate_up, b.x, out, call.pairs, **others)
+    launch = gemm.launch(call.first, b.configs["gate_up"], call.device, call.gate_up, b.x, out, call.pairs, **others)
+    b.head_start["ctas"] = launch.ctas
+    return launch
 
 
 def requantize(call: Call, b: Buffers) -> Launch | None:
@@ -129,7 +136,7 @@ def down(call: Call, b: Buffers) -> Launch:
     """Multiplies the sorted rows, and scatters them to a row for each pair."""
     config, others = b.configs["down"], _grouping(call, b, call.second)
     if config.fused_sum:
-        others |= {"sum": _final_sum(call), "stored_tiles": b.counters.address + 8}
+        others |= {"sum": _final_sum(call), "stored_tiles": b.counters.address + 12}
     return gemm.launch(
         call.second, config, call.device, call.down, b.intermediate, b.rows, call.pairs, **others, settled=1
     )
@@ -170,15 +177,19 @@ def _grouping(call: Call, b: Buffers, problem: Problem) -> Arguments:
     routing = {"routing": call.routing, "shared_expert": shared}
     if not b.sorted:
         return {**routing, "counts": None}
-    # CTAs claim tiles as they go, which evens out their work. A short tile cannot hide the claim.
-    claims = problem.k > 512 or b.configs[problem.op].tile_m > 32
-    next_tile = b.counters.address + 4 * (problem.op == "down") if claims else None
+    next_tile = b.counters.address + 4 * index if _claims(problem, b.configs[problem.op]) else None
     return {
         **routing,
         "counts": tensors.array(b.counts),
         "order": b.order.address,
         "next_tile": next_tile,
+        "head_start": b.head_start,
     }
+
+
+def _claims(problem: Problem, config: Config) -> bool:
+    """Whether CTAs claim tiles as they go, which evens out their work. A short tile cannot hide the claim."""
+    return problem.k > 512 or config.tile_m > 32
 
 
 def _most_ctas(call: Call) -> int:

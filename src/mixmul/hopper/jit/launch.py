@@ -45,7 +45,7 @@ class Launch:
     """
 
     def __init__(self, kernel: driver.Kernel, ctas: int, shared: int = 0, /, **arguments: Any) -> None:
-        self.kernel, self._ctas, self._shared = kernel, ctas, shared or kernel.shared
+        self.kernel, self.ctas, self._shared = kernel, ctas, shared or kernel.shared
         self._words = array("Q", bytes(kernel.args.size + 8))  # the last is for `Kernel.ready`
         self._pointers, self._maps = [], []
         for path, value in flattened(arguments):
@@ -63,7 +63,7 @@ class Launch:
             words[word] = addresses[index] + offset
         for span, at, rest in self._maps:
             words[span] = driver.tensor_map(addresses[at.index] + at.offset, *rest)
-        return self.kernel.ready(device, self._ctas, self._shared, words, stream)
+        return self.kernel.ready(device, self.ctas, self._shared, words, stream)
 
 
 class Plan:

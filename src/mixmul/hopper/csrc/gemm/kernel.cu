@@ -7,6 +7,7 @@
 #include "gemm/divisor.cuh"
 #include "gemm/pipeline.cuh"
 #include "gemm/fused_sum.cuh"
+#include "gemm/head_start.cuh"
 #include "gemm/scheduler.cuh"
 #include "gemm/load_tokens.cuh"
 #include "gemm/load_weights.cuh"

@@ -150,7 +150,8 @@ template <bool Bulk> struct BlockScales {
       : tokens(args.token_scales.at(x_group(s.tile), 0, k_block)) {
     UNROLL_FOR (int i = 0; i < PER_LANE; ++i) rows[i] = s.row(min(32 * i + s.lane_id, TILE_M - 1));
     if constexpr (Bulk)
-      rows[0] = INPUT_E8M0 ? s.row(4 * s.lane_id) & ~3 : uniform(s.row(0)), bytes = uniform(4 * s.tile.rows);
+      rows[0] = INPUT_E8M0 ? s.row(4 * s.lane_id) & ~3 : uniform(s.row(0)),
+      bytes = uniform(16 * ceil_div(s.tile.rows, 4));
     // A straddling panel has one set of scales for its first row and one for its last.
     const int set = s.lane_id % WEIGHT_LANES, panel = s.tile.panel + (set >> STRADDLING);
     const int row = STRADDLING && set & 1 ? max(min(63, args.n - 1 - panel / 2 * 64), 0) : 0;
@@ -298,8 +299,8 @@ DEVICE int load_tile(const Args& args, Shared& memory, TokenRows s, KRange k_blo
 #if FUSED_SUM
   if (uniform(s.tile.group) == SUM_TILE) return load_slots(args, memory, s.tile, turn, pipe);
 #endif
-  // A tile of no rows, or one that ends within a four, would read past the scales' end.
-  if (BULK_SCALES && args.scales_in_fours && uniform(s.tile.rows > 0 && s.tile.rows % 4 == 0))
+  // A tile of no rows lies past the scales' end. The rest of a last four is in the same 16 bytes, so it can be read.
+  if (BULK_SCALES && args.scales_in_fours && uniform(s.tile.rows > 0))
     return load_k_blocks<BULK_SCALES>(args, memory, s, k_blocks, turn, pipe);
   return load_k_blocks<false>(args, memory, s, k_blocks, turn, pipe);
 }
@@ -312,12 +313,20 @@ DEVICE void load_tokens(const Args& args, int turn) {
   PipelineState<STAGES> pipe;
   pipe.advance(turn);
   // Consumers store nothing before a stage is full, so this wait also keeps them from overwriting what is still read.
-  await_inputs();
+  bool ahead = GROUPED && !GATE_UP && args.head_start.groups;
+  if (ahead) await_head_start(args);
+  else await_inputs();
   if constexpr (FUSION == QUANTIZE_ROWS) sync_row_scales();
   for (PipelineState<TILE_SLOTS> slot;; slot.advance()) {
     memory.announced[slot.index].wait(slot.phase);
     TileInfo& info = memory.infos[slot.index];
-    if (uniform(info.tile.rows) == NO_MORE) return;
+    const bool last = uniform(info.tile.rows) == NO_MORE;
+    // As an unsigned number, SUM_TILE lies past every group.
+    if (ahead && (last || u32(uniform(info.tile.group)) >= args.head_start.groups)) {
+      await_the_rest(args);
+      ahead = false;
+    }
+    if (last) return;
     turn = load_tile(args, memory, {info.tile, info, lane(fresh_thread())}, k_blocks, turn, pipe);
     arrive_as_warp(memory.retired[slot.index]);
   }

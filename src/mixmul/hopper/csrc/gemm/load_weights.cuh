@@ -122,6 +122,7 @@ DEVICE void load_weights(const Args& args) {
   Shared& memory = held_shared();
   PipelineState<STAGES> pipe;
   PipelineState<TILE_SLOTS> slot;
+  bool uncounted = GATE_UP && args.head_start.groups;
   while (index < tiles.count) {
     const Tile tile = tiles.at(args, index);
     u32 next = index;
@@ -158,8 +159,14 @@ DEVICE void load_weights(const Args& args) {
       load(0, early);
       if (claims) next = claim(args);
       load(early, k_blocks.count);
+      // After the loads, so that the tile before is long finished.
+      if (uncounted && tile.group >= args.head_start.groups) {
+        count_head_start(args, slot);
+        uncounted = false;
+      }
     } else if (claims) next = claim(args);
     index = takers + __shfl_sync(WARP, next, 0);
   }
   announce(slot, {0, 0, 0, NO_MORE});
+  if (uncounted) count_head_start(args, slot);
 }

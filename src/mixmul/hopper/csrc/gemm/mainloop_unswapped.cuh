@@ -39,17 +39,18 @@ struct KBlock {
 };
 
 // `meanwhile(mma_tile)` runs beside that tile's MMAs, and in a `First` K block can still read its old sums. The next K
-// block's wait and scales go beside a second MMA tile's; one wide tile leaves no registers for them.
+// block's wait and scales go beside the last one's, but the widest leaves no registers for them.
 template <int Run, bool First = false> DEVICE void multiply_run(Consumer& c, Sums (&sums)[MMA_TILES], auto meanwhile) {
+  constexpr bool EARLY = MMA_N <= 160;
   KBlock next;
   UNROLL_FOR (int i = 0; i < Run; ++i) {
-    const KBlock k_block = i > 0 && MMA_TILES == 2 ? next : KBlock(c);
+    const KBlock k_block = i > 0 && EARLY ? next : KBlock(c);
     UNROLL_FOR (int b = 0; b < MMA_TILES; ++b) {
       Sums part;
       k_block.start(c, b, part);
       meanwhile(b);
       if (b == MMA_TILES - 1) c.pipe.advance();
-      if (b == 1 && i + 1 < Run) next = KBlock(c);
+      if (EARLY && b == MMA_TILES - 1 && i + 1 < Run) next = KBlock(c);
       k_block.add<First, 0>(c, b, part, sums[b]);
     }
   }

@@ -38,6 +38,13 @@ struct SharedExpert {
   const void *panels, *scales, *bias;
 };
 
+// See head_start.cuh.
+struct HeadStart {
+  int groups;        // 0 for none
+  int* stored_ctas;  // starts at zero
+  int ctas;          // of gate_up
+};
+
 // The tiles of a dense GEMM, or with MULTICAST their pairs.
 struct TileGrid {
   u32 tiles, whole_bands;
@@ -72,6 +79,7 @@ struct Args {
   const int* order;  // the pair in each sorted row
   int* next_tile;    // starts at zero; without it, tiles are dealt out in turn
   int settled;       // all but the tokens is older than the previous kernel, and so can be read without waiting for it
+  HeadStart head_start;
   // The result, with strides in elements
   void* out;
   i64 out_group, out_row, out_column;
