@@ -14,8 +14,9 @@ from simulator import KernelFault, simulated
 from support import BF16, F32, Rig
 from test_block import Exact
 
+import mixmul
 from mixmul.hopper.jit.kernel import Kernel
-from mixmul.hopper.traits import DecodeConfig
+from mixmul.hopper.traits import Config, DecodeConfig
 from mixmul.testing import Trial
 from mixmul.tuning.choice import forced
 
@@ -123,6 +124,24 @@ def test_clusters_and_batches(case):
 )
 def test_tiles_that_share_a_panel_or_have_three_warpgroups(case):
     case.check()
+
+
+@sweep
+@pytest.mark.parametrize("format", ["fp8_1x128", "fp8_1x128_e8m0"])
+@pytest.mark.parametrize(("k_blocks", "column"), [(1, 128), (2, 128), (5, 128), (5, 0)])
+def test_a_bulk_copy_of_scales_stays_within_their_storage(format, k_blocks, column):
+    """Columns start on multiples of four, and the last, which may be the only one, ends the storage within a four."""
+    rig, m, k = Rig("hopper", CPU), 125, 128 * k_blocks
+    scales = 2.0 ** (torch.arange(m)[:, None] % 5 + torch.arange(k_blocks) * (column > 0))
+    with simulated(sms=6):
+        x = rig.ones((m, k), format, scales)
+        padded = torch.empty_strided((m, k_blocks), (1, column), dtype=x.scale.dtype)
+        for block in range(k_blocks):
+            padded[:, block] = x.scale[:, block]
+        w = mixmul.preshuffle(rig.ones((72, k), format.replace("_1x", "_128x")))
+        with forced(gemm=Config(128, 64, 2, 4, swap_ab=False)):
+            got = mixmul.gemm(mixmul.QTensor(x.data, padded, format), w, out_dtype=F32)
+    assert got.equal(128 * scales.sum(1, keepdim=True).expand_as(got))
 
 
 @sweep

@@ -261,7 +261,7 @@ def _plan(
 
 def _in_fours(scales: Arguments | None, groups: int) -> bool:
     """Whether each K block's token scales lie together in aligned fours, as the quantiser leaves them."""
-    if scales is None or scales["row_stride"] != 1:
+    if scales is None or scales["row_stride"] != 1 or scales["k_stride"] == 0:
         return False
     return (scales["k_stride"] | scales["group_stride"] * (groups > 1)) % 4 == 0
 

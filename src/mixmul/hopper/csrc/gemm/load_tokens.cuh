@@ -299,9 +299,14 @@ DEVICE int load_tile(const Args& args, Shared& memory, TokenRows s, KRange k_blo
 #if FUSED_SUM
   if (uniform(s.tile.group) == SUM_TILE) return load_slots(args, memory, s.tile, turn, pipe);
 #endif
-  // A tile of no rows lies past the scales' end. The rest of a last four is in the same 16 bytes, so it can be read.
-  if (BULK_SCALES && args.scales_in_fours && uniform(s.tile.rows > 0))
-    return load_k_blocks<BULK_SCALES>(args, memory, s, k_blocks, turn, pipe);
+  // A tile of no rows would read past the scales' end. So would one that ends within a four, but only in its last K
+  // block.
+  if (BULK_SCALES && args.scales_in_fours && uniform(s.tile.rows > 0)) {
+    const bool ragged = uniform(s.tile.rows % 4);
+    turn = load_k_blocks<BULK_SCALES>(args, memory, s, {k_blocks.first, k_blocks.count - ragged}, turn, pipe);
+    if (!ragged) return turn;
+    k_blocks = {k_blocks.first + k_blocks.count - 1, 1};
+  }
   return load_k_blocks<false>(args, memory, s, k_blocks, turn, pipe);
 }
 
