@@ -269,7 +269,7 @@ FAULTS = {
         HEAD_START, "await_count(args.head_start.stored_ctas, args.head_start.ctas);", "", "wrong"
     ),
     "gate_up counts tiles that it has not stored": planted(
-        LAYER,
+        HEAD_START,
         "shared.retired[slot.index].wait(slot.phase ^ 1);\n  if (lane() == 0) count",
         "if (lane() == 0) count",
         "wrong",
