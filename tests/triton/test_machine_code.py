@@ -16,7 +16,7 @@ pytest.importorskip("triton")
 from mixmul.triton import aot, backend, machine
 from mixmul.triton.cards import CARDS, TARGETS, typical
 from mixmul.triton.kernels import epilogue, operands
-from mixmul.triton.releases import DESCRIPTORS, LOADS_TO_LDS, RELEASE
+from mixmul.triton.releases import DESCRIPTORS, HOPPER_BY_WARP, LOADS_TO_LDS, RELEASE
 from mixmul.tuning.problem import Problem
 
 # name: op, weight, input, rows, groups
@@ -305,7 +305,7 @@ def test_no_wgmma_reads_registers_while_the_next_k_block_is_dequantised(case):
     assert "pendings = 0" in after_the_last[: after_the_last.index("scf.yield")]
 
 
-@on(["sm_80", "sm_89", "sm_90"], "a8w4", "nvfp4", "int4")
+@on(["sm_80", "sm_89"] + ["sm_90"] * HOPPER_BY_WARP, "a8w4", "nvfp4", "int4")
 def test_six_tiles_of_eight_tokens_share_an_sms_registers(target, case):
     kernel = build(target, *CASES[case], eight=True)["gemm"]
     built, loop = machine.built(kernel), main_loop(kernel)

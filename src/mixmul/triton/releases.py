@@ -13,3 +13,7 @@ DESCRIPTORS = ("sm_90", "sm_100", "sm_120", "gfx1250") if RELEASE >= (3, 8) else
 LOADS_TO_LDS = ("gfx950", "gfx1250") if RELEASE >= (3, 8) else ()
 # The targets of the kernel in `gluon`, which needs that language's clusters and tensor loads.
 GLUON = ("gfx1250",) if RELEASE >= (3, 8) else ()
+# Whether Hopper multiplies a tile of 8 tokens by mma.sync. From 3.8 it is wgmma, whose fixed cost they do not repay.
+HOPPER_BY_WARP = RELEASE < (3, 8)
+# Whether a lane of mma.sync gets dequantised four-bit weights four neighbours at a time, as it does bytes, and not two.
+NIBBLES_IN_FOURS = RELEASE < (3, 8)

@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 from mixmul.formats import FORMATS, PLAIN, Format
 from mixmul.formats.mx import EvenScales
+from mixmul.triton import releases
 from mixmul.triton.cards import CARDS, Card
 from mixmul.triton.weights.layouts import LAYOUTS, KBlocks
 from mixmul.triton.weights.packings import packing_of, tile_k_of
@@ -142,9 +143,15 @@ class Tile(KernelTraits):
         return CARDS[self.isa].tensor_memory
 
     @property
-    def by_warp(self) -> bool:
-        """Whether the instruction is mma.sync. Triton takes that for fewer than 16 tokens on any card."""
-        return self.nvidia and (self.tile_m < 16 or not (self.isa == "sm_90" or self.tensor_memory))
+    def in_fours(self) -> bool:
+        """Whether the instruction is mma.sync, and wants a dequantised operand in another order than the layout's."""
+        by_warp = self.nvidia and (self.tile_m < 16 or not (self.isa == "sm_90" or self.tensor_memory))
+        return by_warp and self.run == 2 and (releases.NIBBLES_IN_FOURS or not self.words)
+
+    @property
+    def seeks_small_scales(self) -> bool:
+        """Dequantising bounds a tile of few tokens, and MXFP4's usual scales give the same bits with less of it."""
+        return self.scale_words and self.tile_m == 8
 
     @property
     def has_nvfp4(self) -> bool:

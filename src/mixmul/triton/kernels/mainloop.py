@@ -79,7 +79,7 @@ def _multiply(total: tl.tensor, turn: tl.tuple, w: Rows, T: tl.constexpr) -> tl.
     else:
         folded = zero_points(w, k_block, T) if T.w_element == "int4" else element_scales(w, k_block, k, True, T)
         weights = dequantized(weights, folded, tokens.dtype, T)
-        if T.by_warp and T.run == 2:
+        if T.in_fours:
             tokens, weights = _in_fours(tokens), _in_fours(weights)
         total = _dot(tokens, weights, total, T)
     return total
@@ -140,7 +140,7 @@ def _add_k_blocks(
     sums: tl.tuple, zero: tl.tensor, operands: tl.tuple, first: tl.tensor, end: tl.tensor, T: tl.constexpr
 ) -> tl.tuple:
     x, subtiles, k = operands
-    ahead = _scales(x, subtiles, first, first < end, T)
+    ahead = _scales(x, subtiles, first, first < end if T.seeks_small_scales else True, T)
     for k_block in range(first, end):
         # The compiler prefetches only what feeds the instruction, so scales are fetched a K block ahead here.
         x_scale, w_scales = ahead
@@ -172,8 +172,7 @@ def main_loop(x: Rows, subtiles: tl.tuple, first: tl.tensor, end: tl.tensor, k: 
     sums = [zero.to(tl.float32) if T.promote else zero for _ in subtiles]
     if T.promote and T.method == "scaled" and T.tensor_memory:
         zero += _hidden_zero(x)  # Triton 3.6 cannot start Blackwell's scaled instruction from a constant
-    # Dequantising bounds a tile of few tokens, and MXFP4 with ordinary scales gives the same bits with less of it.
-    if T.scale_words and T.tile_m == 8:
+    if T.seeks_small_scales:
         # One loop after the other, of which one is empty. Under an `if`, each would get shared memory of its own.
         middle = tl.where(scales_are_small(subtiles, first, end, T), end, first)
         sums = _add_k_blocks(sums, zero, (x, subtiles, k), first, middle, tl.constexpr(T.with_small_scales))
