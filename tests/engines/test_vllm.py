@@ -92,6 +92,11 @@ def notes(model):
     return {model.get_submodule(name).quant_method.served.note for name in sources(model)} - {""}
 
 
+def block_tensor_types(model):
+    blocks = (getattr(model.get_submodule(name).quant_method, "block", None) for name in sources(model))
+    return {type(held) for block in blocks if block for held in block.block.tensors if held is not None}
+
+
 def addresses(model):
     return {name: held.data_ptr() for name, held in model.named_parameters() if "mixmul_" in name}
 
@@ -148,6 +153,7 @@ def test_each_model(tmp_path, kind, scheme, left, ranks):
     # Two ranks cut DeepSeek's shared expert inside a block, so it stays two linears.
     fused = {"qwen3_moe": "router", "gpt_oss": "top-k"}.get(kind, "router" + " and shared expert" * (ranks == "alone"))
     assert llm.apply_model(notes)[0] == {f" with {fused}"}
+    assert llm.apply_model(block_tensor_types)[0] <= {torch.Tensor, torch.nn.Parameter}  # so that calls are remembered
 
 
 @pytest.mark.parametrize(("ranks", "scheme"), [("by-tensor", "compressed-int4-zeros"), ("by-expert", "modelopt-nvfp4")])

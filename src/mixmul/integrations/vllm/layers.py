@@ -226,8 +226,9 @@ class MixmulMoEMethod(_Method, FusedMoEMethodBase):
             return None
         shared, shared_gate = _take_shared_expert(runner, self.served, self.routing)
         invariant, dtype = self.served.settings.batch_invariant, getattr(gate, "out_dtype", None)
+        weight = gate.weight.data  # As vLLM's own subclass, it would make every call check and plan anew.
         router = Router(
-            gate.weight, logit_bias=gate.bias, logits_dtype=dtype, **self.routing, batch_invariant=invariant, copy=False
+            weight, logit_bias=gate.bias, logits_dtype=dtype, **self.routing, batch_invariant=invariant, copy=False
         )
         self.block = MoE(router, self.served.module, shared, shared_gate, copy=False)
         self.served.note = " with router and shared expert" if shared else " with router"
