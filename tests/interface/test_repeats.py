@@ -22,7 +22,7 @@ pytest.importorskip("cuda.bindings")
 import mixmul
 from mixmul import QTensor
 from mixmul.formats import PAIRS
-from mixmul.hopper import backend, gemm, moe, quantize
+from mixmul.hopper import backend, block, gemm, moe, quantize, tensors
 from mixmul.hopper.jit import kernel as runtime
 from mixmul.hopper.jit.launch import _filled
 from mixmul.ops import checks, dispatch
@@ -31,6 +31,7 @@ from mixmul.tuning.problem import Device, describe
 
 CARD = Device("Recording card", "sm_90", 132)
 BF16, FP8 = torch.bfloat16, "fp8_128x128"
+UNCOUNTED = checks.activations  # torch.compile cannot trace the fixture's
 
 
 @pytest.fixture
@@ -72,7 +73,7 @@ def gpu(monkeypatch):
         choice.reload()
         for cached in describe, dispatch._gemm_target, dispatch._layer_target, _filled:
             cached.cache_clear()
-        for cached in gemm._plan, moe._plan, quantize._plan:
+        for cached in gemm._plan, moe._plan, block._plan, quantize._plan:
             cached.cache_clear()
 
     gpu.run, gpu.forget = run, forget
@@ -178,6 +179,42 @@ def test_a_repeat_launches_what_a_first_call_would_however_its_tensors_lie(gpu, 
                 changed = arguments | {name: varied(value, how)}
                 gpu.stream = draw.randrange(2)
                 assert_as_if_first(gpu, lambda changed=changed: op(**changed))
+
+
+def graph_of(call):
+    """The graph that torch.compile makes of a call, as a function."""
+    graphs = []
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(checks, "activations", UNCOUNTED)
+        torch.compiler.reset()
+        torch.compile(call, fullgraph=True, backend=lambda *graph: graphs.append(graph) or graph[0])()
+    ((graph, inputs),) = graphs
+    return lambda: graph(*inputs)
+
+
+def test_a_graph_repeats_what_an_eager_call_launches(gpu, monkeypatch):
+    """One memory serves all the cases, so each must be told from those before it."""
+    x, router = routed()["x"], partial(mixmul.Router, torch.zeros(8, 256, dtype=BF16))
+    shared = mixmul.Experts(weight(1, 256, 256), weight(1, 256, 128), torch.zeros(1, 256), torch.zeros(1, 256))
+    blocks = [(router(2), layer()), (router(3), layer()), (router(2), layer(), shared, x[0].clone())]
+    cases = [*calls(), *((mixmul.MoE(*parts), {"x": x}) for parts in blocks)]
+    cases += [(layer(activation=mixmul.SwiGLU(alpha)), routed()) for alpha in (1.0, 2.0)]
+    cases += [(mixmul.Linear(weight(256, 256), input_format=each), {"x": x}) for each in ("fp8_1x128", "fp8_row")]
+    plans = []
+    monkeypatch.setattr(tensors, "inspect", lambda *given, real=tensors.inspect: plans.append(0) or real(*given))
+    for op, arguments in cases:
+        call = partial(op, **{name: value for name, value in arguments.items() if name != "out"})
+        graph = graph_of(lambda call=call: call())
+        plans.clear()
+        repeated = gpu.run(graph)
+        assert not plans and repeated == gpu.run(call) != []
+
+
+def test_a_graph_does_not_vouch_for_an_eager_call(gpu):
+    module, arguments = layer(), routed()
+    graph_of(lambda: module(**arguments))
+    gpu.run(lambda: module(**arguments))
+    assert gpu.checked
 
 
 def test_options_and_sizes_are_told_apart(gpu):

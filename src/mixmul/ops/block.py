@@ -8,7 +8,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from mixmul.ops import checks, dispatch, gradients, moe, operands, overlap, repeats
+from mixmul.ops import checks, dispatch, gradients, library, moe, operands, overlap, repeats
 from mixmul.ops import router as routers
 from mixmul.tuning.backend import Block, Fusing, Gate
 
@@ -99,19 +99,21 @@ def _flat(constants: Block) -> tuple[Any, ...]:
     return shared is not None, shared_gate, *layers, *router
 
 
-@torch.library.custom_op(
-    "mixmul::moe",
-    mutates_args=(),
-    schema="(Tensor x, ScalarType dtype, Tensor? ids, Tensor? add, Tensor? expert_map, Tensor? count, bool has_shared, "
+@library.custom_op(
+    "moe",
+    "(Tensor x, ScalarType dtype, Tensor? ids, Tensor? add, Tensor? expert_map, Tensor? count, bool has_shared, "
     f"Tensor? shared_gate, {operands.layer_schema('experts')}, {operands.layer_schema('shared')}, "
     f"{operands.GATE_SCHEMA}) -> Tensor",
+    fake=lambda x, dtype, *_: x.new_empty(x.shape, dtype=dtype),
 )
 def _traced(x: Tensor, dtype: torch.dtype, *others: Any) -> Tensor:
     given, (has_shared, shared_gate, *flat) = others[:4], others[4:]
-    shared = operands.layer_from(*flat[4:8]) if has_shared else None
-    constants = Block(Gate(*flat[8:]), operands.layer_from(*flat[:4]), shared, shared_gate)
-    _launch(constants, x, given, out := x.new_empty(x.shape, dtype=dtype))
-    return out
+    experts, shared, router = flat[:4], flat[4:8], Gate(*flat[8:])
 
+    def launch(out: Tensor) -> repeats.Done | None:
+        layers = operands.layer_from(*experts), operands.layer_from(*shared) if has_shared else None
+        return _launch(Block(router, *layers, shared_gate), x, given, out)
 
-_traced.register_fake(lambda x, dtype, *others: x.new_empty(x.shape, dtype=dtype))
+    tensors = *router.tensors, *experts[0], *(shared[0] if has_shared else [None] * 8), shared_gate  # as `Block`'s
+    options = router.options, operands.layer_key(*experts[1:]), operands.layer_key(*shared[1:])
+    return repeats.in_graph(tensors, x, given, options, x.shape, dtype, launch)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from mixmul.formats import QTensor
 from mixmul.formats.sharding import with_row_scales
-from mixmul.ops import checks, dispatch, gradients, operands, overlap, repeats
+from mixmul.ops import checks, dispatch, gradients, library, operands, overlap, repeats
 from mixmul.tuning.problem import Numerics, Op
 
 
@@ -133,8 +133,8 @@ def checked_gemm(
         return repeat.run(addresses, out)
 
     def traced() -> Tensor:
-        weight = list(w.parts), w.format, w.shape, w.layout
-        return _traced(*operands.split(x), dtype, shape, *weight, extra, op, *numerics, expected_rows)
+        options = op, w.format, w.layout, *numerics, expected_rows
+        return _traced(*operands.split(x), shape, dtype, w.shape, w.data, w.scale, w.extra, extra, *options)
 
     cut, launch = gradients.Cut(out, x, extra), partial(_launch, op, x, w, extra, numerics, expected_rows)
     return repeats.first_call(key, addresses, cut, out, (shape, dtype, device), traced, launch)
@@ -173,27 +173,22 @@ def _launch(
     return target, launched
 
 
-@torch.library.custom_op("mixmul::gemm", mutates_args=())
+@library.custom_op(
+    "gemm",
+    "(Tensor x, Tensor[] x_scales, SymInt[] shape, ScalarType dtype, SymInt[] w_shape, Tensor w, Tensor w_scale, "
+    "Tensor? w_extra, Tensor? extra, str op, str w_format, str w_layout, str? input_format, bool fast, bool invariant, "
+    "SymInt? expected_rows) -> Tensor",
+    fake=lambda x, x_scales, shape, dtype, *_: x.new_empty(shape, dtype=dtype),
+)
 def _traced(
-    x: Tensor,
-    x_scales: list[Tensor],
-    dtype: torch.dtype,
-    shape: list[int],
-    w: list[Tensor],
-    w_format: str,
-    w_shape: list[int],
-    w_layout: str,
-    extra: Tensor | None,
-    op: str,
-    input_format: str | None,
-    fast: bool,
-    invariant: bool,
-    expected_rows: int | None,
+    x: Tensor, x_scales: list[Tensor], shape: list[int], dtype: torch.dtype, w_shape: list[int], *others: Any
 ) -> Tensor:
-    out = x.new_empty(shape, dtype=dtype)
-    rows, weight = operands.joined(x, x_scales, input_format), QTensor.from_parts(w, w_format, w_shape, w_layout)
-    _launch(op, rows, weight, extra, Numerics(input_format, fast, invariant), expected_rows, out)
-    return out
+    parts, extra, options = others[:3], others[3], others[4:]
+    op, format, layout, input_format, fast, invariant, expected_rows = options
+    rows = operands.joined(x, x_scales, input_format)
 
+    def launch(out: Tensor) -> repeats.Done | None:
+        w = QTensor.from_parts(parts, format, w_shape, layout)
+        return _launch(op, rows, w, extra, Numerics(input_format, fast, invariant), expected_rows, out)
 
-_traced.register_fake(lambda x, x_scales, dtype, shape, *others: x.new_empty(shape, dtype=dtype))
+    return repeats.in_graph(parts, rows, (extra,), (options, *w_shape), shape, dtype, launch)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from mixmul import reference
 from mixmul.formats import QTensor
-from mixmul.ops import checks, dispatch, gradients, operands, overlap, repeats
+from mixmul.ops import checks, dispatch, gradients, library, operands, overlap, repeats
 from mixmul.tuning.backend import Layer
 
 
@@ -38,7 +38,8 @@ def experts(
         return repeat.run(addresses, out)
 
     def traced() -> Tensor:
-        return _traced(*operands.split(x), dtype, *operands.flat_layer(layer), *given, expected_rows)
+        x_format = x.format if isinstance(x, QTensor) else None
+        return _traced(*operands.split(x), x_format, dtype, expected_rows, *operands.flat_layer(layer), *given)
 
     cut, like = gradients.Cut(out, x, weights, add), (x.shape, dtype, ids.device)
     return repeats.first_call(key, addresses, cut, out, like, traced, partial(_launch, layer, x, given, expected_rows))
@@ -136,18 +137,21 @@ def _without_gemms(
     return total if add is None else total + add
 
 
-@torch.library.custom_op(
-    "mixmul::experts",
-    mutates_args=(),
-    schema=f"(Tensor x, Tensor[] x_scales, ScalarType dtype, {operands.layer_schema('layer')}, Tensor ids, "
-    "Tensor weights, Tensor? add, Tensor? expert_map, Tensor? count, SymInt? expected_rows) -> Tensor",
+@library.custom_op(
+    "experts",
+    "(Tensor x, Tensor[] x_scales, str? x_format, ScalarType dtype, SymInt? expected_rows, "
+    f"{operands.layer_schema('layer')}, Tensor ids, Tensor weights, Tensor? add, Tensor? expert_map, Tensor? count) "
+    "-> Tensor",
+    fake=lambda x, x_scales, x_format, dtype, *_: x.new_empty(
+        operands.joined(x, x_scales, x_format).shape, dtype=dtype
+    ),
 )
-def _traced(x: Tensor, x_scales: list[Tensor], dtype: torch.dtype, *others: Any) -> Tensor:
-    layer, out = operands.layer_from(*others[:4]), _empty(x, x_scales, dtype, *others)
-    _launch(layer, operands.joined(x, x_scales, layer.input_format), others[4:9], others[9], out)
-    return out
+def _traced(
+    x: Tensor, x_scales: list[Tensor], x_format: str | None, dtype: torch.dtype, expected_rows: int | None, *others: Any
+) -> Tensor:
+    rows, (tensors, *form), given = operands.joined(x, x_scales, x_format), others[:4], others[4:]
 
+    def launch(out: Tensor) -> repeats.Done | None:
+        return _launch(operands.layer_from(tensors, *form), rows, given, expected_rows, out)
 
-@_traced.register_fake
-def _empty(x: Tensor, scales: Any, dtype: torch.dtype, tensors: Any, names: str, sizes: list[int], *_: Any) -> Tensor:
-    return x.new_empty((x.shape[0], sizes[1]), dtype=dtype)
+    return repeats.in_graph(tensors, rows, given, (expected_rows, operands.layer_key(*form)), rows.shape, dtype, launch)

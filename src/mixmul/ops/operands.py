@@ -69,6 +69,11 @@ def flat_layer(layer: Layer) -> tuple[list[Tensor | None], str, list[int], list[
     return tensors, names, [*down.shape, int(fast), int(invariant)], list(activation.parameters)
 
 
+def layer_key(names: str, sizes: list[int], parameters: list[float]) -> tuple[object, ...]:
+    """All of a flat layer but its tensors, in a form that can be hashed."""
+    return names, *sizes, *parameters
+
+
 def layer_from(tensors: list[Any], names: str, sizes: list[int], parameters: list[float]) -> Layer:
     format, gate_up_layout, down_layout, activation_name, *optional = names.split(",")
     pairing: Any = optional[0] or None

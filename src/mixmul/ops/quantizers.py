@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
 from mixmul import formats
 from mixmul.formats import QTensor, format_named
-from mixmul.ops import checks, dispatch
+from mixmul.ops import checks, dispatch, library
 
 ROPE_FORMATS = ("fp8_1x128_e8m0", "fp8_1x128", "mxfp8")
 
@@ -73,33 +75,27 @@ def _grouped_shape(o: Tensor, groups: int) -> tuple[int, int, int]:
     return o.shape[0], groups, o.shape[1] // groups * o.shape[2]
 
 
-# The compiler must know the strides before a backend is chosen, so a traced result is contiguous.
-@torch.library.custom_op("mixmul::quantize", mutates_args=())
-def _traced_quantize(x: Tensor, format: str) -> list[Tensor]:
-    return _contiguous(_quantize(x, format))
-
-
-@torch.library.custom_op("mixmul::inverse_rope_quantize", mutates_args=())
-def _traced_inverse_rope(
-    o: Tensor, positions: Tensor, cos: Tensor, sin: Tensor, groups: int, format: str
-) -> list[Tensor]:
-    return _contiguous(_inverse_rope(o, positions, cos, sin, groups, format))
-
-
 def _contiguous(q: QTensor) -> list[Tensor]:
+    """The compiler must know the strides before a backend is chosen."""
     return [part.contiguous() for part in q.parts]
 
 
-@_traced_quantize.register_fake
-def _(x: Tensor, format: str) -> list[Tensor]:
+def _empty_parts(x: Tensor, format: str) -> list[Tensor]:
     data, scale, *extra = QTensor.empty(x.shape, format, x.device).parts
     if format == "nvfp4":  # It gets a global scale for each matrix.
         extra = [extra[0].new_empty(x.shape[:-2])]
     return [data, scale, *extra]
 
 
-_traced_inverse_rope.register_fake(
-    lambda o, positions, cos, sin, groups, format: _contiguous(
-        QTensor.empty(_grouped_shape(o, groups), format, o.device)
-    )
+@library.custom_op("quantize", "(Tensor x, str format) -> Tensor[]", fake=_empty_parts)
+def _traced_quantize(x: Tensor, format: str) -> list[Tensor]:
+    return _contiguous(_quantize(x, format))
+
+
+@library.custom_op(
+    "inverse_rope_quantize",
+    "(Tensor o, Tensor positions, Tensor cos, Tensor sin, SymInt groups, str format) -> Tensor[]",
+    fake=lambda o, positions, cos, sin, groups, format: _empty_parts(o.new_empty(_grouped_shape(o, groups)), format),
 )
+def _traced_inverse_rope(*arguments: Any) -> list[Tensor]:
+    return _contiguous(_inverse_rope(*arguments))

@@ -44,7 +44,7 @@ class Repeat(NamedTuple):
 
 
 def find(
-    constants: tuple[Tensor | None, ...], x: Tensor | QTensor, others: tuple[Tensor | None, ...], options: object
+    constants: Sequence[Tensor | None], x: Tensor | QTensor, others: Sequence[Tensor | None], options: object
 ) -> tuple[Repeat | None, Key | None, Addresses]:
     """A call's repeat if there is one, its key if it can have one, and its addresses as `Launched` orders them.
 
@@ -96,6 +96,24 @@ def first_call(
             if (done := launch(out)) and not cut.inputs:
                 remember(key, addresses, done, out)
     return cut.tied(out)
+
+
+def in_graph(
+    constants: Sequence[Tensor | None],
+    x: Tensor | QTensor,
+    others: Sequence[Tensor | None],
+    options: object,
+    shape: Sequence[int],
+    dtype: torch.dtype,
+    launch: Callable[[Tensor], Done | None],
+) -> Tensor:
+    """The body of a custom op. Its call was checked only as it was traced, so it must not vouch for an eager one."""
+    repeat, key, addresses = find(constants, x, (*others, None), ("in a graph", dtype, options))
+    if repeat is not None:
+        return repeat.run(addresses, None)
+    if done := launch(out := torch.empty(*shape, dtype=dtype, device=x.device)):
+        remember(key, addresses, done, out)
+    return out
 
 
 def remember(key: Key | None, addresses: Addresses, done: Done, out: Tensor) -> None:

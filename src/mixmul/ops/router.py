@@ -10,7 +10,7 @@ from torch.compiler import is_compiling
 from torch.nn.functional import linear
 
 from mixmul.formats import QTensor
-from mixmul.ops import checks, dispatch, gradients, operands, repeats, routing
+from mixmul.ops import checks, dispatch, gradients, library, operands, repeats, routing
 from mixmul.ops.gemm import gemm
 from mixmul.tuning.backend import Gate
 
@@ -102,12 +102,11 @@ def _in_bfloat16(t: Tensor) -> list[Tensor]:
     return terms
 
 
-@torch.library.custom_op(
-    "mixmul::router", mutates_args=(), schema=f"(Tensor x, Tensor? ids, {operands.GATE_SCHEMA}) -> (Tensor, Tensor)"
+@library.custom_op(
+    "router",
+    f"(Tensor x, Tensor? ids, {operands.GATE_SCHEMA}) -> (Tensor, Tensor)",
+    fake=lambda x, ids, *gate: routing.unrouted(x, Gate(*gate).k),
 )
 def _traced(x: Tensor, ids: Tensor | None, *gate: Any) -> tuple[Tensor, Tensor]:
     chosen, weights, _ = launch(Gate(*gate), x, ids)
     return chosen.contiguous(), weights.contiguous()
-
-
-_traced.register_fake(lambda x, ids, *gate: routing.unrouted(x, Gate(*gate).k))

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from mixmul import reference
-from mixmul.ops import checks, dispatch, gradients
+from mixmul.ops import checks, dispatch, gradients, library
 from mixmul.tuning.backend import RouteOptions
 
 _LARGEST_FLOAT = torch.finfo(torch.float32).max
@@ -81,15 +81,12 @@ def unrouted(logits: Tensor, k: int) -> tuple[Tensor, Tensor]:
     return ids, torch.empty_like(ids, dtype=torch.float32)
 
 
-@torch.library.custom_op(
-    "mixmul::route",
-    mutates_args=(),
-    schema="(Tensor logits, Tensor? ids, SymInt k, str score, Tensor? bias, SymInt groups, SymInt top_groups, "
+@library.custom_op(
+    "route",
+    "(Tensor logits, Tensor? ids, SymInt k, str score, Tensor? bias, SymInt groups, SymInt top_groups, "
     "bool renormalize, float scale) -> (Tensor, Tensor)",
+    fake=lambda logits, ids, k, *_: unrouted(logits, k),
 )
 def _traced_route(logits: Tensor, ids: Tensor | None, *options: Any) -> tuple[Tensor, Tensor]:
     ids, weights = launch(logits, ids, options)
     return ids.contiguous(), weights.contiguous()
-
-
-_traced_route.register_fake(lambda logits, ids, k, *others: unrouted(logits, k))
