@@ -20,10 +20,10 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from vllm_job import gap
+from vllm_job import ROUNDS, gap
 
 BEGAN = time.monotonic()
-TURN = 6  # seconds, to time one job
+TURN = 12  # seconds, to time one job
 
 
 def say(text):
@@ -43,7 +43,8 @@ class Run:
     """One process of a job's."""
 
     def __init__(self, job, out, *options):
-        self.job, self.idle = job, threading.Event()  # idle: it waits for its turn, or has ended
+        self.job, self.ended = job, False
+        self.idle = threading.Event()  # It waits for its turn, or has ended.
         self.log = out / f"{job}{'-warm' * ('--warm' in options)}.log".replace(":", "-")
         command = [sys.executable, Path(__file__).with_name("vllm_job.py"), job.model, job.variant, *options]
         command += [f"--layers={job.layers}"] * bool(job.layers) + ["--agreement"] * (not job.timed)
@@ -63,11 +64,19 @@ class Run:
                 say(f"{self.job} {short}")
         if self.process.wait() not in (0, -signal.SIGKILL):
             say(f"{self.job} failed:\n{self.log.read_text(errors='replace')[-900:]}")
+        self.ended = True
         self.idle.set()
 
     def release(self):
         with suppress(OSError):
             print(file=self.process.stdin, flush=True)
+
+    def take_turn(self, seconds):
+        self.idle.clear()
+        if not self.ended:
+            self.release()
+            if not self.idle.wait(max(seconds, 0)):
+                self.stop()  # It would disturb the next.
 
     def finish(self, seconds):
         self.reader.join(max(seconds, 0))
@@ -95,6 +104,8 @@ def race(jobs, args, options, runs):
             run.stop()
     say("timing")
     time.sleep(1)  # for whatever else runs on the card to stop
+    for run in cold * ROUNDS:
+        run.take_turn(left())
     for run in runs:
         if run in warm and "speeds" not in run.job.found:
             run.stop()  # It would start cold.

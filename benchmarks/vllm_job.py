@@ -5,6 +5,7 @@ It prints a JSON line whenever it knows more, and before each part that needs th
 
 import argparse
 import json
+import math
 import os
 import random
 import sys
@@ -25,6 +26,7 @@ SETTINGS = {
 VARIANTS = "stock", "cutlass", "mixmul", "invariant", "float32"  # cutlass is stock without DeepGEMM
 CLASSES = {"qwen3_moe": "qwen3_moe", "gpt_oss": "gpt_oss", "deepseek_v3": "deepseek_v2"}
 BATCHES, PROMPT, PREFILL = (1, 16, 64), 64, 4096
+ROUNDS = 3  # The host's speed drifts, so each job is timed in several turns, between those of the others.
 
 
 def prompts(config, count, length):
@@ -68,7 +70,7 @@ class Engine:
                 self.reserved = round(torch.cuda.max_memory_reserved() / 2**30, 1) if args.device == "cuda" else 0
                 self.load_s = round(time.perf_counter() - began, 1)
 
-        self.args, self.config, self.LLM = args, config, LLM
+        self.args, self.config, self.LLM, self.least = args, config, LLM, {}
         self.folder = os.path.join(os.environ.setdefault("VLLM_CACHE_ROOT", tempfile.mkdtemp()), "model")
         floats = type(config).from_dict({k: v for k, v in config.to_dict().items() if k != "quantization_config"})
         module = import_module(f"vllm.model_executor.models.{CLASSES[config.model_type]}")
@@ -104,13 +106,13 @@ class Engine:
         return self.llm.generate([{"prompt_token_ids": ids} for ids in batch], params, use_tqdm=False)
 
     def seconds(self, count, length, tokens, repeats):
-        def once():
+        """The least that such a run has taken, now or before."""
+        batch, key = prompts(self.config, count, length), (count, length, tokens)
+        for _ in range(repeats):
             began = time.perf_counter()
             self.generate(batch, tokens)
-            return time.perf_counter() - began
-
-        batch = prompts(self.config, count, length)
-        return min(once() for _ in range(repeats))
+            self.least[key] = min(time.perf_counter() - began, self.least.get(key, math.inf))
+        return self.least[key]
 
     def speeds(self, repeats, steps):
         """Tokens a second. Decoding is the difference between a long run and a short one, so it holds no prefill."""
@@ -118,7 +120,7 @@ class Engine:
         for size in BATCHES:
             short, long = (self.seconds(size, PROMPT, tokens, repeats) for tokens in (4, 4 + steps))
             found[f"decode_{size}"] = round(size * steps / (long - short), 1)
-        return found | {f"prefill_{PREFILL}": round(PREFILL / self.seconds(1, PREFILL, 1, 2 * repeats), 1)}
+        return found | {f"prefill_{PREFILL}": round(PREFILL / self.seconds(1, PREFILL, 1, 3 * repeats), 1)}
 
     def memory(self):
         """What vLLM takes from the KV cache's share: all that torch holds beside that cache, and a prefill's peak."""
@@ -171,6 +173,11 @@ def attempt(function, *arguments):
         traceback.print_exc()
 
 
+def await_turn(tell):
+    tell(waiting=True)
+    sys.stdin.readline()
+
+
 def measure(args, tell):
     began = time.perf_counter()
     from transformers import AutoConfig
@@ -183,8 +190,7 @@ def measure(args, tell):
     engine = Engine(args, config)
     imports = time.perf_counter() - began
     if args.warm:
-        tell(waiting=True)
-        sys.stdin.readline()
+        await_turn(tell)
     began = time.perf_counter()
     engine.start()
     engine.generate(prompts(config, 1, PROMPT), 2)
@@ -197,9 +203,10 @@ def measure(args, tell):
         tell(logprobs=engine.logprobs(prompts(config, BATCHES[1], PROMPT)))
         return tell(drift=engine.drift())
     engine.speeds(1, 4)  # builds every kernel of stock's
-    tell(waiting=True)
-    sys.stdin.readline()
-    tell(speeds=engine.speeds(3, args.steps))
+    for _ in range(ROUNDS):
+        await_turn(tell)
+        tell(speeds=engine.speeds(2, args.steps))
+    await_turn(tell)
     tell(memory_gib=attempt(engine.memory))
     tell(profiles=attempt(engine.profiles))
 
