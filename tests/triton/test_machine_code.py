@@ -305,12 +305,15 @@ def test_no_wgmma_reads_registers_while_the_next_k_block_is_dequantised(case):
     assert "pendings = 0" in after_the_last[: after_the_last.index("scf.yield")]
 
 
-@on(["sm_80", "sm_89"] + ["sm_90"] * HOPPER_BY_WARP, "a8w4", "nvfp4", "int4")
-def test_six_tiles_of_eight_tokens_share_an_sms_registers(target, case):
+@on(["sm_80", "sm_89"] + ["sm_90"] * HOPPER_BY_WARP, "a8w4", "a4w4", "nvfp4", "int4", "w4a8")
+def test_several_tiles_of_eight_tokens_share_an_sm_and_load_widely(target, case):
     kernel = build(target, *CASES[case], eight=True)["gemm"]
     built, loop = machine.built(kernel), main_loop(kernel)
     assert re.fullmatch("mma.sync.*bf16.*", built.instruction)
-    assert built.registers <= 80 and built.spills == 0 and built.shared <= 37 << 10
+    sharing = 5 if case == "w4a8" else 6  # The tokens' scales take registers.
+    assert sharing * 128 * built.registers <= 1 << 16 and built.spills == 0 and built.shared <= 37 << 10
+    assert {width(load) for load in loads(kernel, operands.load_weights, "tl.load")} == {16}
+    assert 0 < count(BARRIER, loop) <= 3
     if case == "a8w4":  # With small scales, one product makes a pair of weights, and an instruction takes four pairs.
         assert count("HMUL2|HFMA2.BF16", loop) == 4 * count("HMMA", loop)
 

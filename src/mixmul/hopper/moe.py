@@ -12,7 +12,7 @@ from mixmul.formats import FORMATS, QTensor
 from mixmul.hopper import gemm, moe_decode, quantize, tensors
 from mixmul.hopper.configs import configs, tiled
 from mixmul.hopper.jit.kernel import Kernel, instance
-from mixmul.hopper.jit.launch import Launch, Plan
+from mixmul.hopper.jit.launch import Address, Launch, Plan
 from mixmul.hopper.moe_call import Call, intermediate_type, row_type, weights_of
 from mixmul.hopper.tensors import TYPES, Arguments, Placeholder, Scratch, Signature, Tokens
 from mixmul.hopper.traits import Config, DecodeConfig, mma_input
@@ -23,6 +23,8 @@ from mixmul.tuning.problem import Device, Problem, describe
 PAIRS_PER_SORTER, MOST_SORTERS = 2048, 32
 MOST_FUSED_SLOTS = 32
 CTAS_PER_SM = 16  # for the kernels that loop over live tokens, of which there may be very few
+# The counters that the sort clears. With a fused sum there is a count of stored tiles for each column.
+NEXT_GATE_UP_TILE, NEXT_DOWN_TILE, STORED_CTAS, STORED_TILES = range(4)
 
 
 class Buffers:
@@ -35,9 +37,8 @@ class Buffers:
         self.sorted, self.tallies = is_sorted(call, first), tallies
         second = _for_call(second, call, self.sorted)
         self.configs = {"gate_up": first, "down": second}
-        # The next tile of each GEMM, the head start's count, and with a fused sum the stored tiles of each column.
         columns = -(-hidden // second.tile_n)
-        self.counter_count = 3 + second.fused_sum * columns
+        self.counter_count = STORED_TILES + second.fused_sum * columns
         self.counters = scratch.take(torch.int32, self.counter_count)
         self.counts, self.order = scratch.take(torch.int32, call.first.groups), scratch.take(torch.int32, call.pairs)
 
@@ -59,13 +60,16 @@ class Buffers:
         if format is None:
             self.intermediate = self.activated
 
-        # `HeadStart` in csrc/gemm/pipeline.cuh. gate_up fills in its CTAs. It gains nothing if tiles are dealt out.
+        # `HeadStart` in csrc/gemm/pipeline.cuh. It gains nothing if tiles are dealt out.
         self.head_start: Arguments = {}
         if self.sorted and self.intermediate is self.activated and _claims(call.second, second):
-            self.head_start = {"groups": call.first.groups // 2, "stored_ctas": self.counters.address + 8}
+            self.head_start = {"groups": call.first.groups // 2, "stored_ctas": self.counter(STORED_CTAS)}
 
         grain = second.tile_n if second.fused_sum else 32 if second.fragment_order else 8
         self.rows = scratch.take(row_type(call.out.dtype), call.pairs, -(-hidden // grain) * grain)  # down's result
+
+    def counter(self, index: int) -> Address:
+        return self.counters.address + 4 * index
 
 
 def _for_call(second: Config, call: Call, sorted: bool) -> Config:
@@ -110,9 +114,8 @@ def gate_up(call: Call, b: Buffers) -> Launch:
     """Gathers each expert's tokens, multiplies, and applies the activation. The result is in sorted order."""
     out = b.activated.data._replace(dtype=intermediate_type(call.first, call.x.data.dtype))
     others = {**_grouping(call, b, call.first), **call.gating, "out_scales": tensors.scales(b.activated.scale, 1)}
-    launch = gemm.launch(call.first, b.configs["gate_up"], call.device, call.gate_up, b.x, out, call.pairs, **others)
-    b.head_start["ctas"] = launch.ctas
-    return launch
+    others["head_start"] = b.head_start
+    return gemm.launch(call.first, b.configs["gate_up"], call.device, call.gate_up, b.x, out, call.pairs, **others)
 
 
 def requantize(call: Call, b: Buffers) -> Launch | None:
@@ -132,11 +135,12 @@ def requantize(call: Call, b: Buffers) -> Launch | None:
     return Launch(sorter(format, b.activated.data.dtype), ctas, **arguments, routing=call.routing)
 
 
-def down(call: Call, b: Buffers) -> Launch:
+def down(call: Call, b: Buffers, gate_up_ctas: int) -> Launch:
     """Multiplies the sorted rows, and scatters them to a row for each pair."""
     config, others = b.configs["down"], _grouping(call, b, call.second)
+    others["head_start"] = b.head_start and b.head_start | {"ctas": gate_up_ctas}
     if config.fused_sum:
-        others |= {"sum": _final_sum(call), "stored_tiles": b.counters.address + 12}
+        others |= {"sum": _final_sum(call), "stored_tiles": b.counter(STORED_TILES)}
     return gemm.launch(
         call.second, config, call.device, call.down, b.intermediate, b.rows, call.pairs, **others, settled=1
     )
@@ -154,9 +158,6 @@ def finalize(call: Call, b: Buffers) -> Launch | None:
         routing=call.routing,
         sum=_final_sum(call),
     )
-
-
-STAGES = sort_and_quantize, gate_up, requantize, down, finalize
 
 
 def _final_sum(call: Call) -> Arguments:
@@ -177,14 +178,9 @@ def _grouping(call: Call, b: Buffers, problem: Problem) -> Arguments:
     routing = {"routing": call.routing, "shared_expert": shared}
     if not b.sorted:
         return {**routing, "counts": None}
-    next_tile = b.counters.address + 4 * index if _claims(problem, b.configs[problem.op]) else None
-    return {
-        **routing,
-        "counts": tensors.array(b.counts),
-        "order": b.order.address,
-        "next_tile": next_tile,
-        "head_start": b.head_start,
-    }
+    counter = b.counter((NEXT_GATE_UP_TILE, NEXT_DOWN_TILE)[index])
+    next_tile = counter if _claims(problem, b.configs[problem.op]) else None
+    return {**routing, "counts": tensors.array(b.counts), "order": b.order.address, "next_tile": next_tile}
 
 
 def _claims(problem: Problem, config: Config) -> bool:
@@ -262,8 +258,10 @@ def tiled_launches(
     call: Call, first: Config, second: Config, scratch: Scratch, tallies: Arguments | None = None
 ) -> list[Launch]:
     """`tallies` are those of a block's top-k, if it leaves any for the sort."""
-    buffers = Buffers(call, first, second, scratch, tallies)
-    return [launch for stage in STAGES if (launch := stage(call, buffers))]
+    b = Buffers(call, first, second, scratch, tallies)
+    up = gate_up(call, b)
+    stages = sort_and_quantize(call, b), up, requantize(call, b), down(call, b, up.ctas), finalize(call, b)
+    return [launch for launch in stages if launch]
 
 
 def build(problem: Problem, config: Config | DecodeConfig, device: Device, dtype: torch.dtype) -> list[Built]:

@@ -11,7 +11,7 @@ from mixmul.formats import FORMATS
 from mixmul.triton import releases
 from mixmul.triton.cards import Card, card_named
 from mixmul.triton.gluon.tiles import offered
-from mixmul.triton.traits import KernelTraits, input_coding, one_scale, traits_for
+from mixmul.triton.traits import KernelTraits, input_coding, is_by_warp, one_scale, traits_for
 from mixmul.triton.weights.layouts import LAYOUTS
 from mixmul.triton.weights.packings import packing_of
 from mixmul.tuning.problem import HANDICAP, Device, Problem
@@ -133,8 +133,7 @@ def _nvidia_tiles(card: Card, traits: KernelTraits) -> list[Config]:
         roomy = card.tensor_memory and traits.w_element != "int8" and not traits.promote  # sums stay in tensor memory
         return [*tiles, Config(128 if roomy else 64, 128, 2, False, 8, 4)]
     tiles += [Config(64, 128, 1, True, 8, 3)]
-    by_warp = releases.HOPPER_BY_WARP if hopper else not card.tensor_memory
-    if traits.words and traits.run and by_warp:  # Dequantising bounds these, so many warps share an SM.
+    if traits.words and traits.run and is_by_warp(card, 8):  # Dequantising bounds these, so many warps share an SM.
         waves = 5 if traits.x_stage == "k_block" else 6
         tiles += [Config(8, 128 // subtiles, subtiles, True, 4, 4, waves_per_eu=waves) for subtiles in (1, 2)]
     if card.target.startswith("sm_8") and traits.promote:

@@ -145,8 +145,9 @@ class Tile(KernelTraits):
     @property
     def in_fours(self) -> bool:
         """Whether the instruction is mma.sync, and wants a dequantised operand in another order than the layout's."""
-        by_warp = self.nvidia and (self.tile_m < 16 or not (self.isa == "sm_90" or self.tensor_memory))
-        return by_warp and self.run == 2 and (releases.NIBBLES_IN_FOURS or not self.words)
+        return (
+            is_by_warp(CARDS[self.isa], self.tile_m) and self.run == 2 and (releases.NIBBLES_IN_FOURS or not self.words)
+        )
 
     @property
     def seeks_small_scales(self) -> bool:
@@ -161,6 +162,13 @@ class Tile(KernelTraits):
     def scale_words(self) -> bool:
         """Whether a K block's four e8m0 scales reach the dequantising function as one word."""
         return self.nvidia and self.run == 2 and self.words and self.w_e8m0
+
+
+def is_by_warp(card: Card, tile_m: int) -> bool:
+    """Whether a tile of so many tokens is multiplied by mma.sync."""
+    if card.target == "sm_90":
+        return tile_m < 16 and releases.HOPPER_BY_WARP
+    return not (card.amd or card.tensor_memory)
 
 
 @cache

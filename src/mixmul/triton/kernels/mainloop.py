@@ -137,16 +137,16 @@ def _add(total: tl.tensor, zero: tl.tensor, turn: tl.tuple, w: Rows, scales: tl.
 
 @triton.jit
 def _add_k_blocks(
-    sums: tl.tuple, zero: tl.tensor, operands: tl.tuple, first: tl.tensor, end: tl.tensor, T: tl.constexpr
+    sums: tl.tuple, operands: tl.tuple, first: tl.tensor, end: tl.tensor, TWO_PARTS: tl.constexpr, T: tl.constexpr
 ) -> tl.tuple:
-    x, subtiles, k = operands
+    zero, x, subtiles, k = operands
     ahead = _scales(x, subtiles, first, first < end if T.seeks_small_scales else True, T)
     for k_block in range(first, end):
         # The compiler prefetches only what feeds the instruction, so scales are fetched a K block ahead here.
         x_scale, w_scales = ahead
         ahead = _scales(x, subtiles, k_block + 1, k_block + 1 < end, T)
         tokens = load_tokens(x, k_block, k, T)
-        turn = _in_two_parts(tokens) if zero.numel > T.tile_m * T.subtile_n else tokens, x, k_block, k
+        turn = _in_two_parts(tokens) if TWO_PARTS else tokens, x, k_block, k
         total = _add(sums[0], zero, turn, subtiles[0], (x_scale, w_scales[0]), T)
         if T.subtiles == 1:
             sums = [total]
@@ -175,7 +175,7 @@ def main_loop(x: Rows, subtiles: tl.tuple, first: tl.tensor, end: tl.tensor, k: 
     if T.seeks_small_scales:
         # One loop after the other, of which one is empty. Under an `if`, each would get shared memory of its own.
         middle = tl.where(scales_are_small(subtiles, first, end, T), end, first)
-        sums = _add_k_blocks(sums, zero, (x, subtiles, k), first, middle, tl.constexpr(T.with_small_scales))
+        sums = _add_k_blocks(sums, (zero, x, subtiles, k), first, middle, TWO_PARTS, tl.constexpr(T.with_small_scales))
         first = middle
-    sums = _add_k_blocks(sums, zero, (x, subtiles, k), first, end, T)
+    sums = _add_k_blocks(sums, (zero, x, subtiles, k), first, end, TWO_PARTS, T)
     return [_parts_summed(total, T) for total in sums] if TWO_PARTS else sums
