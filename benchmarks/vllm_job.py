@@ -4,6 +4,7 @@ It prints a JSON line whenever it knows more, and before each part that needs th
 """
 
 import argparse
+import itertools
 import json
 import math
 import os
@@ -26,6 +27,7 @@ SETTINGS = {
 VARIANTS = "stock", "cutlass", "mixmul", "invariant", "float32"  # cutlass is stock without DeepGEMM
 CLASSES = {"qwen3_moe": "qwen3_moe", "gpt_oss": "gpt_oss", "deepseek_v3": "deepseek_v2"}
 BATCHES, PROMPT, PREFILL = (1, 16, 64), 64, 4096
+SHORT = 1000  # The host sets such a prompt's pace. As in a server, each has a length that none had before.
 ROUNDS = 3  # The host's speed drifts, so each job is timed in several turns, between those of the others.
 
 
@@ -71,6 +73,7 @@ class Engine:
                 self.load_s = round(time.perf_counter() - began, 1)
 
         self.args, self.config, self.LLM, self.least = args, config, LLM, {}
+        self.new_lengths, self.short = itertools.count(SHORT), 0.0
         self.folder = os.path.join(os.environ.setdefault("VLLM_CACHE_ROOT", tempfile.mkdtemp()), "model")
         floats = type(config).from_dict({k: v for k, v in config.to_dict().items() if k != "quantization_config"})
         module = import_module(f"vllm.model_executor.models.{CLASSES[config.model_type]}")
@@ -118,9 +121,12 @@ class Engine:
         """Tokens a second. Decoding is the difference between a long run and a short one, so it holds no prefill."""
         found = {}
         for size in BATCHES:
-            short, long = (self.seconds(size, PROMPT, tokens, repeats) for tokens in (4, 4 + steps))
-            found[f"decode_{size}"] = round(size * steps / (long - short), 1)
-        return found | {f"prefill_{PREFILL}": round(PREFILL / self.seconds(1, PREFILL, 1, 3 * repeats), 1)}
+            few, more = (self.seconds(size, PROMPT, tokens, repeats) for tokens in (4, 4 + steps))
+            found[f"decode_{size}"] = round(size * steps / (more - few), 1)
+        for length in itertools.islice(self.new_lengths, 3 * repeats):
+            self.short = max(self.short, length / self.seconds(1, length, 1, 1))
+        long = PREFILL / self.seconds(1, PREFILL, 1, 3 * repeats)
+        return found | {f"prefill_{SHORT}": round(self.short, 1), f"prefill_{PREFILL}": round(long, 1)}
 
     def memory(self):
         """What vLLM takes from the KV cache's share: all that torch holds beside that cache, and a prefill's peak."""
@@ -215,7 +221,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", choices=("qwen", "gpt-oss", "deepseek"))
     parser.add_argument("variant", choices=VARIANTS)
-    parser.add_argument("--layers", type=int, help="by default all, or 4 of DeepSeek's")
+    parser.add_argument("--layers", type=int, help="by default all, or 16 of DeepSeek's")
     parser.add_argument("--steps", type=int, default=64, help="of decoding, to time")
     parser.add_argument("--agreement", action="store_true", help="give log-probabilities, and time nothing")
     parser.add_argument("--warm", action="store_true", help="measure only the start")

@@ -26,7 +26,7 @@ MODELS = {
         "architectures": ["DeepseekV3ForCausalLM"],
         **{"moe_intermediate_size": 256, "intermediate_size": 2304, "vocab_size": 16160},
         **{"num_attention_heads": 16, "num_key_value_heads": 16},
-        **{"num_hidden_layers": 4, "first_k_dense_replace": 1, "topk_method": "noaux_tc", "scoring_func": "sigmoid"},
+        **{"num_hidden_layers": 16, "first_k_dense_replace": 1, "topk_method": "noaux_tc", "scoring_func": "sigmoid"},
         **{"max_position_embeddings": 8192, "quantization_config": FP8},
     },
 }

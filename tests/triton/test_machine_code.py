@@ -310,7 +310,7 @@ def test_several_tiles_of_eight_tokens_share_an_sm_and_load_widely(target, case)
     kernel = build(target, *CASES[case], eight=True)["gemm"]
     built, loop = machine.built(kernel), main_loop(kernel)
     assert re.fullmatch("mma.sync.*bf16.*", built.instruction)
-    sharing = 5 if case == "w4a8" else 6  # The tokens' scales take registers.
+    sharing = 5 if case == "w4a8" or (case == "a4w4" and target != "sm_90") else 6
     assert sharing * 128 * built.registers <= 1 << 16 and built.spills == 0 and built.shared <= 37 << 10
     assert {width(load) for load in loads(kernel, operands.load_weights, "tl.load")} == {16}
     assert 0 < count(BARRIER, loop) <= 3

@@ -46,7 +46,7 @@ def configs(problem: Problem, device: Device) -> list[Config]:
     """The legal configs, the cheapest first."""
     card = card_named(device.target)
     traits = traits_for(card, problem)
-    tiles = _amd_tiles(card, traits) if card.amd else _nvidia_tiles(card, traits)
+    tiles = _amd_tiles(card, traits) if card.amd else _nvidia_tiles(card, traits, problem)
     tiles = [tile for tile in tiles if not _spills(tile, card, traits, problem)]
     block_fp8 = traits.method == "direct" and traits.x_stage == traits.w_stage == "k_block"
     if card.target == "sm_90" and block_fp8 and problem.op in _DENSE and problem.m > 128:
@@ -121,7 +121,7 @@ def _spills(tile: Config, card: Card, traits: KernelTraits, problem: Problem) ->
     return tile.swap_ab and traits.x_stage == "k_block" and tight
 
 
-def _nvidia_tiles(card: Card, traits: KernelTraits) -> list[Config]:
+def _nvidia_tiles(card: Card, traits: KernelTraits, problem: Problem) -> list[Config]:
     """Large tiles are listed only where they keep their sums in registers."""
     hopper = card.target == "sm_90"
     tiles = [Config(16, 64, 1, True, 4, 6), Config(16, 64, 2, True, 4, 4), Config(16, 128, 1, True, 4, 4)]
@@ -134,7 +134,9 @@ def _nvidia_tiles(card: Card, traits: KernelTraits) -> list[Config]:
         return [*tiles, Config(128 if roomy else 64, 128, 2, False, 8, 4)]
     tiles += [Config(64, 128, 1, True, 8, 3)]
     if traits.words and traits.run and is_by_warp(card, 8):  # Dequantising bounds these, so many warps share an SM.
-        waves = 5 if traits.x_stage == "k_block" else 6
+        # The tokens' scales take registers. So does an epilogue that rounds to four bits, with Triton 3.8.
+        rounds = problem.gated and not hopper and problem.input_format and FORMATS[problem.input_format].bits == 4
+        waves = 5 if traits.x_stage == "k_block" or rounds else 6
         tiles += [Config(8, 128 // subtiles, subtiles, True, 4, 4, waves_per_eu=waves) for subtiles in (1, 2)]
     if card.target.startswith("sm_8") and traits.promote:
         tiles += [Config(32, 128, 2, True, 8, 3)]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 import struct
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 _SCALARS = {"int": "i", "u32": "I", "i64": "q", "float": "f", "TensorMap": "128s"}
@@ -49,10 +49,10 @@ class Struct:
         struct.pack_into(code, packed, offset, names.index(value) if names else value)
 
 
-def flattened(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """Each value's path. A nested struct is given as a mapping, and what is None or left out stays zero."""
+def flattened(values: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Each value's path. A nested struct is given as a dict, and what is None or left out stays zero."""
     for name, value in values.items():
-        if isinstance(value, Mapping):
+        if isinstance(value, dict):
             yield from flattened(value, f"{prefix}{name}.")
         elif value is not None:
             yield prefix + name, value
