@@ -6,13 +6,14 @@ It prints a JSON line whenever it knows more, and before each part that needs th
 import argparse
 import itertools
 import json
-import math
 import os
 import random
+import statistics
 import sys
 import tempfile
 import time
 import traceback
+from collections import defaultdict
 from importlib import import_module
 
 # Without these vLLM reports its usage, and probes outside addresses. They must be set before it is imported.
@@ -72,8 +73,8 @@ class Engine:
                 self.reserved = round(torch.cuda.max_memory_reserved() / 2**30, 1) if args.device == "cuda" else 0
                 self.load_s = round(time.perf_counter() - began, 1)
 
-        self.args, self.config, self.LLM, self.least = args, config, LLM, {}
-        self.new_lengths, self.short = itertools.count(SHORT), 0.0
+        self.args, self.config, self.LLM = args, config, LLM
+        self.samples, self.new_lengths = defaultdict(list), itertools.count(SHORT)
         self.folder = os.path.join(os.environ.setdefault("VLLM_CACHE_ROOT", tempfile.mkdtemp()), "model")
         floats = type(config).from_dict({k: v for k, v in config.to_dict().items() if k != "quantization_config"})
         module = import_module(f"vllm.model_executor.models.{CLASSES[config.model_type]}")
@@ -108,25 +109,27 @@ class Engine:
         params = SamplingParams(temperature=0, max_tokens=tokens, ignore_eos=True, detokenize=False, **options)
         return self.llm.generate([{"prompt_token_ids": ids} for ids in batch], params, use_tqdm=False)
 
-    def seconds(self, count, length, tokens, repeats):
-        """The least that such a run has taken, now or before."""
-        batch, key = prompts(self.config, count, length), (count, length, tokens)
-        for _ in range(repeats):
-            began = time.perf_counter()
-            self.generate(batch, tokens)
-            self.least[key] = min(time.perf_counter() - began, self.least.get(key, math.inf))
-        return self.least[key]
+    def seconds(self, count, length, tokens):
+        batch = prompts(self.config, count, length)
+        began = time.perf_counter()
+        self.generate(batch, tokens)
+        return time.perf_counter() - began
 
     def speeds(self, repeats, steps):
-        """Tokens a second. Decoding is the difference between a long run and a short one, so it holds no prefill."""
-        found = {}
+        """Tokens a second, from these runs and those before.
+
+        Decoding is the difference between the quickest long run and short one, so it holds no prefill. A prefill is the
+        median: the quickest would be whichever began on a rested card, before its power limit lowered the clock.
+        """
+        found, samples = {}, self.samples
         for size in BATCHES:
-            few, more = (self.seconds(size, PROMPT, tokens, repeats) for tokens in (4, 4 + steps))
-            found[f"decode_{size}"] = round(size * steps / (more - few), 1)
-        for length in itertools.islice(self.new_lengths, 3 * repeats):
-            self.short = max(self.short, length / self.seconds(1, length, 1, 1))
-        long = PREFILL / self.seconds(1, PREFILL, 1, 3 * repeats)
-        return found | {f"prefill_{SHORT}": round(self.short, 1), f"prefill_{PREFILL}": round(long, 1)}
+            for tokens in 4, 4 + steps:
+                samples[size, tokens] += [self.seconds(size, PROMPT, tokens) for _ in range(repeats)]
+            found[f"decode_{size}"] = size * steps / (min(samples[size, 4 + steps]) - min(samples[size, 4]))
+        for name, lengths in (f"prefill_{SHORT}", self.new_lengths), (f"prefill_{PREFILL}", itertools.repeat(PREFILL)):
+            samples[name] += [n / self.seconds(1, n, 1) for n in itertools.islice(lengths, 6 * repeats)]
+            found[name] = statistics.median(samples[name])
+        return {name: round(speed, 1) for name, speed in found.items()}
 
     def memory(self):
         """What vLLM takes from the KV cache's share: all that torch holds beside that cache, and a prefill's peak."""
@@ -134,7 +137,7 @@ class Engine:
 
         torch.cuda.reset_peak_memory_stats()
         held = torch.cuda.memory_allocated()
-        self.seconds(1, PREFILL, 1, 1)
+        self.seconds(1, PREFILL, 1)
         cache = self.llm.llm_engine.vllm_config.cache_config.kv_cache_memory_bytes
         found = {"held": held - cache, "prefill": torch.cuda.max_memory_allocated() - held}
         return {name: round(size / 2**30, 2) for name, size in found.items()}
@@ -209,6 +212,7 @@ def measure(args, tell):
         tell(logprobs=engine.logprobs(prompts(config, BATCHES[1], PROMPT)))
         return tell(drift=engine.drift())
     engine.speeds(1, 4)  # builds every kernel of stock's
+    engine.samples.clear()
     for _ in range(ROUNDS):
         await_turn(tell)
         tell(speeds=engine.speeds(2, args.steps))
